@@ -1,0 +1,9 @@
+"""The failures that the command line reports as one message, without a traceback."""
+
+
+class UserError(ValueError):
+    """A mistake in the config, the data or the command. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that cannot go on, for a cause that the message names. Exit status 1."""

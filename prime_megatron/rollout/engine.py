@@ -1,0 +1,72 @@
+"""What the sampler asks of a rollout engine."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    stop_ids: frozenset[int]
+    temperature: float = 1.0
+    """0 decodes greedily, and reports log-probs at temperature 1."""
+    top_p: float = 1.0
+    top_k: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """One group: a prompt, and a seed in [0, 2**63) for each of its responses."""
+
+    id: int
+    prompt_ids: list[int]
+    seeds: list[int]
+    sampling: Sampling
+
+
+@dataclass(frozen=True)
+class Response:
+    token_ids: list[int]
+    """Never empty. Ends with the stop token, unless truncated."""
+    log_probs: list[float]
+    """At the sampling temperature. Comparable with the trainer's only without top-p and top-k."""
+    truncated: bool
+
+
+class Engine(Protocol):
+    """One rank's part in one of several independent copies (replicas) of the policy.
+
+    The ranks of a replica make the same calls in the same order, and get the same results.
+    """
+
+    replica: int
+    replicas: int
+    leads: bool
+    """True on one rank of each replica, which grades its responses."""
+    reproducible: bool
+    """Whether the same calls give bit-identical results, so that it is worth keeping the calls the same."""
+
+    def wake(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        """Take memory and a full set of new weights, under their Hugging Face names.
+
+        The iterator runs collectives, so every rank drains it. A tensor may be a view of the trainer's memory.
+        With tied embeddings there is no `lm_head.weight`.
+        """
+
+    def submit(self, request: Request) -> None:
+        """Queue a group. Groups start in the order of submission."""
+
+    def advance(self) -> dict[int, list[Response]]:
+        """Generate for a bounded number of decoding steps, and return the groups that finished, by id."""
+
+    def abort(self, ids: Iterable[int]) -> None:
+        """Drop unfinished groups. They are never returned."""
+
+    def sleep(self) -> None:
+        """Give back the memory of the weights and the KV cache. Nothing is unfinished by then."""
+
+    def close(self) -> None:
+        """Release what outlives sleep, so that the process can exit."""
