@@ -1,0 +1,23 @@
+"""What a run records besides `metrics.jsonl`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from prime_megatron.config.section import Section
+
+
+class TrackingConfig(Section):
+    """Experiment trackers, and the responses that are saved for the report."""
+
+    trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
+    """Trackers that get every metric as well. Each needs the extra of the same name."""
+
+    wandb_project: str = Field("prime-megatron", pattern=r"^[^/\\#?%:]{1,128}$")
+    """The Weights & Biases project. The run is named after `run.dir`; W&B's own `WANDB_*` variables apply."""
+
+    samples_every_steps: int = Field(10, ge=1)
+    """Save sampled groups, with each token's credit, this often, and at the first and the last step."""
+
+    sample_groups: int = Field(2, ge=0, le=64)
+    """How many groups (a prompt and its responses) to save each time. 0 saves none."""
