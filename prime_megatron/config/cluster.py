@@ -1,0 +1,71 @@
+"""What `submit` asks of SLURM."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from prime_megatron.config.section import Section
+
+
+def _one_line(text: str) -> str:
+    # An #SBATCH line ends at a newline however it is quoted.
+    if not text.isprintable():
+        raise ValueError("must not contain line breaks or control characters")
+    return text
+
+
+def _long_option(text: str) -> str:
+    name = text.partition("=")[0]
+    if not (name.startswith("--") and name[2:].replace("-", "").isalnum()):
+        raise ValueError("must look like --name or --name=value")
+    return text
+
+
+Line = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_one_line)]
+LongOption = Annotated[Line, AfterValidator(_long_option)]
+VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+class ClusterConfig(Section):
+    """The job that `submit` writes, and the hardware that `plan` assumes."""
+
+    nodes: int = Field(1, ge=1, le=10_000)
+    """Nodes in the job."""
+    gpus_per_node: int = Field(8, ge=1, le=1024)
+    """Ranks on each node, one for each GPU."""
+    request_gpus: bool = True
+    """Ask SLURM for the GPUs. Turn it off where SLURM does not count GPUs, or to run on CPUs."""
+    time_limit_minutes: int = Field(24 * 60, ge=1, le=525_600)
+    """The job's time limit. A run that needs longer saves and is requeued."""
+    stop_margin_seconds: int = Field(900, ge=1, le=65_535)
+    """How long before the time limit the run is told to stop: enough for one step's updates and a checkpoint."""
+    max_crash_restarts: int = Field(2, ge=0, le=1000)
+    """How often a job that crashes without writing a new checkpoint is requeued before it is left failed."""
+    partition: Line | None = None
+    """SLURM partition; the cluster's default when null."""
+    account: Line | None = None
+    """SLURM account to charge."""
+    job_name: Line | None = None
+    """The name shown by `squeue`; the last part of `run.dir` when null."""
+    sbatch_options: list[LongOption] = Field([], max_length=256)
+    """More options for sbatch, such as `--qos=high`. They override the generated ones."""
+    container: Line | None = None
+    """The image to run in: a registry reference or `.sqsh` file for Pyxis, a `.sif` file for Apptainer. When null,
+    the job uses the Python environment that `submit` runs in."""
+    container_runtime: Literal["pyxis", "apptainer"] = "pyxis"
+    """What starts `container`."""
+    mounts: list[Line] = Field([], max_length=256)
+    """More folders for the container, as `PATH` or `SOURCE:TARGET`. The working directory, `run.dir`, and the
+    folders of the models, the data and the reward function are always mounted."""
+    environment: dict[VariableName, Line | int] = Field({}, max_length=256)
+    """Variables set for every rank, such as `NCCL_SOCKET_IFNAME`. They are written into the job script: pass
+    secrets through the environment of `submit` instead."""
+
+    @model_validator(mode="after")
+    def _leave_time_to_train(self) -> Self:
+        if self.stop_margin_seconds >= self.time_limit_minutes * 60:
+            raise ValueError(
+                f"cluster.stop_margin_seconds ({self.stop_margin_seconds}) leaves no time to train within "
+                f"cluster.time_limit_minutes ({self.time_limit_minutes}); lower the margin or raise the limit"
+            )
+        return self
