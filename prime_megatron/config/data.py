@@ -1,0 +1,76 @@
+"""Which prompts a run reads, and how they are put to the policy."""
+
+from pydantic import PositiveInt, field_validator
+
+from prime_megatron.config.section import Section
+
+
+class Columns(Section):
+    """Column names, for a file whose layout is not recognised. A dot reaches into an object: `meta.answer`."""
+
+    question: str | None = None
+    """The problem: text, or a list of messages with `role` and `content`."""
+
+    answer: str | None = None
+    """The final answer, or a code problem's tests."""
+
+    source: str | None = None
+    """The name that a row's metrics go under. Default: `data_source`, or else the file's name."""
+
+    ability: str | None = None
+    """`math` or `code`. Default: `ability`, or else what the answer looks like."""
+
+
+class DataConfig(Section):
+    """Prompts, and the lengths of prompts and responses."""
+
+    train_files: list[str] = []
+    """Parquet, JSONL, JSON, CSV or TSV files (gzipped too), globs, folders, Hugging Face datasets
+    (`hf:OWNER/NAME[:SUBSET][@SPLIT]`) or built-in tasks (`builtin:arithmetic`, `builtin:multistep`, `builtin:steps`)."""
+
+    val_files: list[str] = []
+    """Held-out data, named as in `train_files`. A built-in task's held-out part ends in `/test`."""
+
+    prompts_per_step: PositiveInt = 256
+    """Prompts that one step trains on, after filtering."""
+
+    max_prompt_length: PositiveInt = 1024
+    """In tokens, template included. A longer prompt is skipped and counted, never cut."""
+
+    max_response_length: PositiveInt = 3072
+    """In tokens. A response that reaches it is cut off and marked as truncated."""
+
+    columns: Columns = Columns()
+    """Column names, for a file whose layout is not recognised."""
+
+    math_instruction: str = "Work through the problem step by step, and put the final answer in \\boxed{}."
+    """Follows a raw math problem after a blank line; or surrounds it, if it holds `{question}`. Prompts that are
+    lists of messages, and the built-in tasks, get no instruction."""
+
+    code_instruction: str = "Solve the problem in Python. End with the whole solution in one ```python code block."
+    """The same, for a raw code problem."""
+
+    system_prompt: str | None = None
+    """A system message for prompts that have none. Default: whatever the chat template does."""
+
+    chat_template: bool = True
+    """Put prompts through the model's chat template. When false, or the model has none, a prompt is its plain text
+    and a line break."""
+
+    template_options: dict[str, bool | int | str] = {}
+    """Variables for the chat template, such as Qwen3's `enable_thinking: false`."""
+
+    shuffle: bool = True
+    """Draw training prompts in a new order each epoch. When false, they come in the files' order."""
+
+    drop_duplicates: bool = False
+    """Keep only the first of the rows that have the same prompt."""
+
+    cache_dir: str | None = None
+    """Where files above 16 MB are kept in checked form, for all ranks to map into memory. Default: `data` in
+    `$PRIME_MEGATRON_CACHE`, or else in `~/.cache/prime-megatron`."""
+
+    @field_validator("train_files", "val_files", mode="before")
+    @classmethod
+    def _one_or_many(cls, files: object) -> object:
+        return [files] if isinstance(files, str) else files

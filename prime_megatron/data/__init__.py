@@ -1,0 +1,1 @@
+"""Readers, dataset layouts, the prompt stream and the built-in tasks."""
