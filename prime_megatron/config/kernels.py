@@ -1,0 +1,29 @@
+"""Which implementation runs each hot path."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from prime_megatron.config.section import Section
+
+
+class KernelsConfig(Section):
+    """Fused paths. `auto` takes the fastest one available; `torch` is the plain twin that the others are checked
+    against at start-up. Naming one that this machine cannot run is an error."""
+
+    layers: Literal["auto", "transformer_engine", "local"] = "auto"
+    """Megatron's layer spec. `auto`: TransformerEngine's on a GPU that has it. Checkpoints work with either."""
+    attention: Literal["auto", "flash", "cpu", "torch"] = "auto"
+    """Attention over a pack, in the local layers. `flash`: one variable-length call (GPU, bfloat16)."""
+    log_probs: Literal["auto", "triton", "transformer_engine", "cpu", "torch"] = "auto"
+    """Log-probs and entropy in the chunked head. `transformer_engine` is its fused cross-entropy (2.19 or newer)."""
+    step_weights: Literal["auto", "triton", "transformer_engine", "torch"] = "auto"
+    """PURE's min-form weighting. `transformer_engine` is its fused masked softmax, which works in 16 bits."""
+    elementwise: Literal["auto", "triton", "cpu", "torch"] = "auto"
+    """RMSNorm, RoPE and SwiGLU in the local layers."""
+    gradient_accumulation_fusion: bool = True
+    """Add weight gradients straight into the fp32 buffer, on a GPU that has Apex's extension for it."""
+    share_prompts: bool = True
+    """Keep one copy of a prompt for all its responses in a pack, where the attention backend allows it."""
+    max_logprob_gap: float | None = Field(None, gt=0)
+    """Stop if the first step's mean |engine - trainer| log-prob is larger. Null: 1e-3 in float32, 0.1 in bfloat16."""
