@@ -1,0 +1,78 @@
+"""Resolves the `kernels` config, once, into what this machine will run."""
+
+import importlib.metadata
+import importlib.util
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from prime_megatron.config.kernels import KernelsConfig
+from prime_megatron.errors import UserError
+
+# Older cross-entropy kernels overwrite the logits during the forward pass.
+_OLDEST_TRANSFORMER_ENGINE = (2, 19)
+# What "auto" tries, fastest first. The last of each runs anywhere.
+_PREFERENCES = {
+    "layers": ("transformer_engine", "local"),
+    "attention": ("flash", "cpu", "torch"),
+    "log_probs": ("triton", "cpu", "torch"),
+    "step_weights": ("triton", "torch"),
+    "elementwise": ("triton", "cpu", "torch"),
+}
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The backend of each hot path. The defaults are the torch twins."""
+
+    layers: Literal["transformer_engine", "local"] = "local"
+    attention: str = "torch"
+    log_probs: str = "torch"
+    step_weights: str = "torch"
+    elementwise: str = "torch"
+    gradient_accumulation_fusion: bool = False
+
+    def describe(self) -> str:
+        fusion = ", fused gradient accumulation" if self.gradient_accumulation_fusion else ""
+        return ", ".join(f"{key} {getattr(self, key)}" for key in _PREFERENCES) + fusion
+
+
+def choose_kernels(config: KernelsConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
+    chosen: dict[str, Any] = {}
+    for key, preferences in _PREFERENCES.items():
+        backend = getattr(config, key)
+        if backend == "auto":
+            backend = next(name for name in preferences if _unmet_need(name, device, dtype) is None)
+        elif need := _unmet_need(backend, device, dtype):
+            raise UserError(f"kernels.{key}={backend} needs {need}. Set kernels.{key}=auto to use what is here.")
+        chosen[key] = backend
+    fusion = config.gradient_accumulation_fusion and device.type == "cuda"
+    return Kernels(**chosen, gradient_accumulation_fusion=fusion and _installed("fused_weight_gradient_mlp_cuda"))
+
+
+def _unmet_need(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    if backend in ("torch", "local"):
+        return None
+    if backend == "cpu":
+        return None if device.type == "cpu" else "a run on the CPU"
+    if device.type != "cuda":
+        return "a CUDA device"
+    if backend == "triton":
+        return None if _installed("triton") else "the triton package"
+    if backend == "transformer_engine":
+        return None if _has_transformer_engine() else "TransformerEngine 2.19 or newer"
+    if dtype == torch.float32:
+        return "model.dtype=bfloat16"
+    return None if torch.cuda.get_device_capability(device) >= (8, 0) else "an Ampere GPU or a newer one"
+
+
+def _installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _has_transformer_engine() -> bool:
+    if not _installed("transformer_engine"):
+        return False
+    major, minor = importlib.metadata.version("transformer_engine").split(".")[:2]
+    return (int(major), int(minor)) >= _OLDEST_TRANSFORMER_ENGINE
