@@ -1,0 +1,102 @@
+"""The one object through which a run reports: to its folder, the terminal and the trackers."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from prime_megatron.config import Config
+from prime_megatron.errors import RunError
+from prime_megatron.runs import samples
+from prime_megatron.runs.collapse import CollapseDetector
+from prime_megatron.runs.metrics import METRICS_FILE, OUTCOME_FILE, WARNINGS_FILE, Journal, to_record, writing
+from prime_megatron.runs.progress import Display, Summary, format_duration
+from prime_megatron.runs.report import write_report
+from prime_megatron.runs.trackers import Trackers, require_trackers
+
+
+class RunLog:
+    """Made on rank 0 only. Drops what the folder holds from after `resume_step`; None, a fresh run, drops it all."""
+
+    def __init__(self, config: Config, *, resume_step: int | None, total_steps: int) -> None:
+        require_trackers(config)
+        self._folder = Path(config.run.dir)
+        self._tracking = config.tracking
+        self._total_steps = total_steps
+        self._metrics = Journal(self._folder / METRICS_FILE)
+        self._warnings = Journal(self._folder / WARNINGS_FILE)
+
+        last_kept = -1 if resume_step is None else resume_step
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / OUTCOME_FILE).unlink(missing_ok=True)
+        self._metrics.drop_after(last_kept)
+        self._warnings.drop_after(last_kept)
+        samples.drop_samples_after(self._folder, last_kept)
+
+        self._collapse = CollapseDetector()
+        self._summary = Summary()
+        self._recorded_step = -1
+        for record in self._metrics:
+            self._collapse.observe(record)
+            self._summary.add(record)
+            self._recorded_step = record["step"]
+        self._started = time.monotonic() - self._summary.seconds
+
+        self._display = Display(resume_step or 0, total_steps)
+        self._trackers = Trackers(config, resume_step, self.warn)
+
+    def say(self, message: str) -> None:
+        self._display.say(message)
+
+    def warn(self, step: int, message: str) -> None:
+        """Print a warning, and keep it for the report."""
+        self._display.say(f"Warning at step {step}: {message}", style="yellow")
+        self._warnings.append({"step": step, "message": message})
+
+    def phase(self, name: str) -> None:
+        """Name the work in hand, for the progress bar."""
+        self._display.phase(name)
+
+    def record(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Log a step (0: the evaluation before training). Call it before the step's checkpoint is saved."""
+        record = to_record(step, metrics)
+        if step <= self._recorded_step:  # A run that resumes at step 0 evaluates again.
+            self._metrics.drop_after(step - 1)
+        self._metrics.append(record)
+        self._recorded_step = step
+        self._summary.add(record)
+        self._display.show_step(record)
+        self._trackers.log(record)
+        for warning in self._collapse.observe(record):
+            self.warn(step, warning)
+
+    def wants_samples(self, step: int) -> int:
+        """How many groups to save at this step."""
+        due = step in (1, self._total_steps) or step % self._tracking.samples_every_steps == 0
+        return self._tracking.sample_groups if due else 0
+
+    def save_samples(self, step: int, groups: Sequence[samples.SampledGroup]) -> None:
+        if groups:
+            samples.save_samples(self._folder, step, groups)
+
+    def close(self, outcome: str) -> None:
+        """Print the closing summary, which opens with the sentence `outcome`, and write the report."""
+        self._display.close()
+        elapsed = format_duration(time.monotonic() - self._started)
+        self.say(outcome)
+        self.say(f"Trained {self._summary.step} of {self._total_steps} steps in {elapsed}.")
+        for line in self._summary.held_out_lines():
+            self.say(line)
+        try:
+            self._trackers.close()
+        except RunError as error:  # A tracker failed, and the disk has no room for the warning either.
+            self.say(str(error))
+
+        report = self._folder / "report.html"
+        try:
+            (self._folder / OUTCOME_FILE).write_text(outcome + "\n", encoding="utf-8", errors="backslashreplace")
+            write_report([self._folder], report)
+        except Exception as error:  # noqa: BLE001 - the model is saved, and a page about it must not fail the job
+            self._display.say(f"Warning: no report was written. {type(error).__name__}: {error}", style="yellow")
+        else:
+            self.say(f"Report: {report}")

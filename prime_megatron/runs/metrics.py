@@ -1,0 +1,85 @@
+"""Append-only files of per-step records, `metrics.jsonl` and `warnings.jsonl`, that survive a kill at any moment."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from prime_megatron.errors import RunError
+
+METRICS_FILE = "metrics.jsonl"
+WARNINGS_FILE = "warnings.jsonl"
+OUTCOME_FILE = "outcome.txt"
+
+Record = dict[str, Any]
+
+
+def finite(value: Any) -> float | None:
+    """The number, or None where strict JSON has none (NaN, infinity) or `value` is no number."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int) and abs(value) < 2**63 else None
+
+
+def to_record(step: int, metrics: Mapping[str, float]) -> Record:
+    """Counts stay integers; NumPy and torch scalars become floats."""
+    return {"step": step} | {
+        name: finite(value if type(value) is int else float(value)) for name, value in metrics.items() if name != "step"
+    }
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failed write, such as on a full disk, into an error that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+class Journal:
+    """One JSON object a line, each with an integer `step`. No descriptor is held between calls."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __iter__(self) -> Iterator[Record]:
+        """The whole records. A missing file has none, and a torn or damaged line is not one."""
+        return (record for record, _ in self._scan())
+
+    def append(self, record: Record) -> None:
+        """Add a record, which is on the disk when this returns."""
+        line = json.dumps(record, allow_nan=False) + "\n"
+        with writing(self.path), self.path.open("ab") as file:
+            file.write(line.encode())
+            file.flush()
+            os.fsync(file.fileno())
+
+    def drop_after(self, step: int) -> None:
+        """Cut the file at its first later record, or else at a torn last line. Needs no free space."""
+        keep_bytes = 0
+        with writing(self.path):
+            for record, end in self._scan():
+                if record["step"] > step:
+                    break
+                keep_bytes = end
+            if self.path.is_file():
+                os.truncate(self.path, keep_bytes)
+
+    def _scan(self) -> Iterator[tuple[Record, int]]:
+        """Each record, with the offset at which its line ends."""
+        if not self.path.is_file():
+            return
+        end = 0
+        with self.path.open("rb") as file:
+            for line in file:
+                end += len(line)
+                try:
+                    record = json.loads(line)
+                except (ValueError, RecursionError):
+                    continue
+                if line.endswith(b"\n") and isinstance(record, dict) and type(record.get("step")) is int:
+                    yield record, end

@@ -1,0 +1,109 @@
+"""What the page says about each run, within a size that does not depend on the runs."""
+
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from prime_megatron.errors import UserError
+from prime_megatron.runs.metrics import METRICS_FILE, OUTCOME_FILE, WARNINGS_FILE, Journal
+from prime_megatron.runs.progress import Summary, format_duration
+from prime_megatron.runs.report.curves import Curves
+from prime_megatron.runs.report.encoding import to_json
+from prime_megatron.runs.report.excerpts import describe_samples, shorten
+
+MAX_RUNS = 32
+# Shared by all the runs of a page. With the configs, the page stays under 10 MB.
+_CURVES_BYTES = 2_500_000
+_SAMPLES_BYTES = 5_500_000
+_WARNINGS_BYTES = 300_000
+_MAX_CONFIG_CHARACTERS = 20_000
+_MAX_MESSAGE_CHARACTERS = 1_000
+_CONFIG_FILE = "config.yaml"
+
+
+def describe_runs(run_dirs: Sequence[Path]) -> list[dict[str, Any]]:
+    """The page's data. A folder that is named twice appears once."""
+    for folder in run_dirs:
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder. `report` takes the run.dir of one or more runs.")
+        if not any((folder / name).exists() for name in (METRICS_FILE, _CONFIG_FILE, OUTCOME_FILE)):
+            raise UserError(f"{folder} is not a run's folder: it has neither {METRICS_FILE} nor {_CONFIG_FILE}.")
+    folders = list(dict.fromkeys(folder.resolve() for folder in run_dirs))
+    if not 1 <= len(folders) <= MAX_RUNS:
+        raise UserError(f"A report shows from 1 to {MAX_RUNS} runs, not {len(folders)}.")
+    # The shortest names that tell the runs apart: a/seed0 and b/seed0.
+    root = os.path.commonpath([folder.parent for folder in folders])
+    try:
+        return [_describe(folder, str(folder.relative_to(root)), len(folders)) for folder in folders]
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _describe(folder: Path, name: str, run_count: int) -> dict[str, Any]:
+    curves, summary = Curves(), Summary()
+    for record in Journal(folder / METRICS_FILE):
+        curves.add(record)
+        summary.add(record)
+    described_curves, curve_notes = curves.describe(_CURVES_BYTES // run_count)
+    samples, sample_notes = describe_samples(folder, _SAMPLES_BYTES // run_count)
+    warnings, warning_notes = _warnings(folder, _WARNINGS_BYTES // run_count)
+    config = _read(folder / _CONFIG_FILE, _MAX_CONFIG_CHARACTERS)
+    return {
+        "name": name,
+        "status": _read(folder / OUTCOME_FILE, _MAX_MESSAGE_CHARACTERS).strip() or _unfinished(folder),
+        "step": summary.step,
+        "duration": format_duration(summary.seconds),
+        "held_out": {metric: [first, summary.last[metric]] for metric, first in summary.first.items()},
+        "curves": described_curves,
+        "samples": samples,
+        "warnings": warnings,
+        "config": config,
+        "settings": _settings(config),
+        "notes": {"curves": curve_notes, "samples": sample_notes, "warnings": warning_notes},
+    }
+
+
+def _read(path: Path, limit: int) -> str:
+    return shorten(path.read_text(encoding="utf-8", errors="replace"), limit) if path.is_file() else ""
+
+
+def _unfinished(folder: Path) -> str:
+    metrics = folder / METRICS_FILE
+    if not metrics.exists():
+        return "No step has been logged."
+    written = datetime.fromtimestamp(metrics.stat().st_mtime, UTC)
+    return f"Still running, or killed. Last logged {written:%Y-%m-%d %H:%M} UTC."
+
+
+def _warnings(folder: Path, budget_bytes: int) -> tuple[list[dict[str, Any]], list[str]]:
+    """The earliest ones, which are nearest to the cause."""
+    kept, count = [], 0
+    for record in Journal(folder / WARNINGS_FILE):
+        count += 1
+        warning = {"step": record["step"], "message": shorten(str(record.get("message")), _MAX_MESSAGE_CHARACTERS)}
+        budget_bytes -= len(to_json(warning))
+        if budget_bytes >= 0:
+            kept.append(warning)
+    notes = [f"The first {len(kept):,} of {count:,} warnings are shown; {WARNINGS_FILE} has them all."]
+    return kept, notes if len(kept) < count else []
+
+
+def _settings(config: str) -> dict[str, str]:
+    """The config by dotted key, for comparing runs. A run of another version need not fit today's schema."""
+    try:
+        # Aliases are refused: a resolved config has none, and they can expand without bound.
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(config, yaml.SafeLoader)):
+            return {}
+        return _flatten(yaml.safe_load(config), "")
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return {}  # The page still shows the file's text.
+
+
+def _flatten(value: Any, key: str) -> dict[str, str]:
+    if not isinstance(value, dict):
+        return {key.rstrip("."): "null" if value is None else str(value)} if key else {}
+    return {name: text for part, inner in value.items() for name, text in _flatten(inner, f"{key}{part}.").items()}

@@ -1,0 +1,103 @@
+"""Sampled groups with each token's credit: `samples/step_000010.jsonl`, one group a line."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prime_megatron.runs.metrics import writing
+
+SAMPLES_FOLDER = "samples"
+
+
+@dataclass(frozen=True)
+class SampledStep:
+    """One reasoning step as the step PRM saw it. `end` is the index of its last token."""
+
+    end: int
+    score: float
+    weight: float
+
+
+@dataclass(frozen=True)
+class SampledResponse:
+    """`pieces` is the text of each token; `advantages` and `process_rewards` have one value for each."""
+
+    pieces: list[str]
+    acc: float
+    score: float
+    truncated: bool
+    advantages: list[float]
+    process_rewards: list[float] | None = None
+    steps: list[SampledStep] | None = None
+
+    def __post_init__(self) -> None:
+        for values in (self.advantages, self.process_rewards):
+            if values is not None and len(values) != len(self.pieces):
+                raise ValueError(f"A response of {len(self.pieces)} tokens has {len(values)} per-token values.")
+
+
+@dataclass(frozen=True)
+class SampledGroup:
+    """A prompt and its responses."""
+
+    prompt: str
+    data_source: str
+    ground_truth: str
+    responses: list[SampledResponse]
+
+
+def save_samples(run_dir: Path, step: int, groups: Sequence[SampledGroup]) -> None:
+    """Write a step's file under another name first, so that a report of a live run never sees half of it."""
+    path = run_dir / SAMPLES_FOLDER / f"step_{step:06d}.jsonl"
+    partial = path.with_name("partial")
+    with writing(path):
+        path.parent.mkdir(exist_ok=True)
+        with partial.open("w", encoding="ascii") as file:
+            for group in groups:
+                row = vars(group) | {"responses": [_encode(response) for response in group.responses]}
+                file.write(json.dumps(row, allow_nan=False, separators=(",", ":")) + "\n")
+        partial.replace(path)
+
+
+def sample_files(run_dir: Path) -> dict[int, Path]:
+    """The saved steps' files, in order of step."""
+    matches = ((re.fullmatch(r"step_([0-9]+)\.jsonl", p.name), p) for p in (run_dir / SAMPLES_FOLDER).glob("step_*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def drop_samples_after(run_dir: Path, step: int) -> None:
+    for saved_step, path in sample_files(run_dir).items():
+        if saved_step > step:
+            with writing(path):
+                path.unlink()
+
+
+def read_samples(path: Path) -> Iterator[dict[str, Any]]:
+    """A file's groups as JSON objects, in which a non-finite number is None."""
+    with path.open("rb") as file:
+        for line in file:
+            yield json.loads(line)
+
+
+def _encode(response: SampledResponse) -> dict[str, Any]:
+    rewards, steps = response.process_rewards, response.steps
+    return {
+        "pieces": response.pieces,
+        "acc": _short(response.acc),
+        "score": _short(response.score),
+        "truncated": bool(response.truncated),
+        "advantages": [_short(value) for value in response.advantages],
+        "process_rewards": None if rewards is None else [_short(value) for value in rewards],
+        "steps": None
+        if steps is None
+        else [{"end": int(step.end), "score": _short(step.score), "weight": _short(step.weight)} for step in steps],
+    }
+
+
+def _short(value: float) -> float | None:
+    """Four significant digits are all that a reader needs, at a third of the size."""
+    return float(f"{value:.4g}") if math.isfinite(value) else None
