@@ -1,0 +1,146 @@
+"""What is learned: the algorithm, and the models that it updates."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from prime_megatron.config.reward import OverlongBufferConfig
+from prime_megatron.config.section import Section
+
+# What `algorithm.name` sets, beyond the defaults below. The user's own keys win.
+ALGORITHM_DEFAULTS: dict[str, dict[str, Any]] = {
+    "prime": {"algorithm": {"filter": "accuracy", "oversample_factor": 4.0}},
+    "pure": {"algorithm": {"kl_coef": 0.001, "kl_kind": "low_var_kl", "mask_step_separators": True}},
+    "dapo": {
+        "algorithm": {"filter": "mixed", "oversample_factor": 30.0},
+        "actor": {"clip_ratio_low": 0.2, "clip_ratio_high": 0.28, "clip_ratio_c": 10.0},
+        "reward": {"wrong_score": -1.0},
+    },
+    "grpo": {},
+    "rloo": {},
+}
+
+
+class AlgorithmConfig(Section):
+    name: Literal["prime", "pure", "dapo", "grpo", "rloo"] = "prime"
+    """Chooses the process reward and the advantage, and sets other keys' defaults."""
+    filter: Literal["none", "accuracy", "mixed"] = "none"
+    """Which groups to train on. `accuracy` (PRIME): mean accuracy within the bounds, filled up with failing groups.
+    `mixed` (DAPO): accuracies not all equal, not filled up."""
+    oversample_factor: float = Field(4.0, ge=1, le=1000)
+    """A step draws at most this many times `data.prompts_per_step` prompts to satisfy the filter."""
+    accuracy_lower_bound: float = Field(0.2, ge=0, le=1)
+    """The lowest mean accuracy that passes the `accuracy` filter."""
+    accuracy_upper_bound: float = Field(0.8, ge=0, le=1)
+    """The highest mean accuracy that passes the `accuracy` filter."""
+    filter_truncated: bool = True
+    """A group with a truncated response fails the `accuracy` filter."""
+    reward_dpo_coef: float = 5.0
+    """PRIME: the weight of the implicit process reward."""
+    reward_gt_coef: float = 5.0
+    """PRIME and RLOO: the weight of the outcome reward."""
+    process_reward_coef: float = 1.0
+    """PURE: the weight of the step scores. At 0 no PRM is loaded."""
+    verifiable_reward_coef: float = 1.0
+    """PURE: the weight of the outcome reward."""
+    return_method: Literal["sum", "min"] = "sum"
+    """PURE: `min` makes the process return the lowest unweighted step score still to come."""
+    gamma: float = Field(1.0, gt=0, le=1)
+    """PURE: the discount per token of the process return, under `credit_assignment: gamma-decay`."""
+    mask_step_separators: bool = False
+    """PURE: tokens that separate steps get no advantage."""
+    kl_coef: NonNegativeFloat = 0.0
+    """The weight of the KL term towards the reference."""
+    kl_in: Literal["reward", "loss"] = "reward"
+    """Where the KL term goes."""
+    kl_kind: Literal["kl", "abs", "mse", "low_var_kl"] = "kl"
+    """The KL estimator."""
+    overlong_buffer: OverlongBufferConfig = OverlongBufferConfig()
+    overlong_filtering: bool = False
+    """Leave truncated responses out of the policy loss. They still count in their group's statistics."""
+
+
+class OptimizerConfig(Section):
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+    lr_schedule: Literal["constant", "cosine"] = "constant"
+    """What follows the warm-up. The rate changes once a step."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises linearly to `lr`."""
+    min_lr_ratio: float = Field(0.0, ge=0, le=1)
+    """Where the cosine ends, as a share of `lr`."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay. Norms and biases are exempt."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """The decay of Adam's first moment."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """The decay of Adam's second moment."""
+    adam_eps: PositiveFloat = 1e-8
+    """Adam's epsilon."""
+    grad_clip: PositiveFloat = 1.0
+    """The largest global gradient norm."""
+
+
+class ActorConfig(OptimizerConfig):
+    prompts_per_update: PositiveInt | None = None
+    """Prompts in one optimizer update. null: one update a step."""
+    max_tokens_per_micro_batch: PositiveInt = 8192
+    """The token budget of a pack, which sets activation memory and never the result. A longer response goes alone."""
+    loss_agg_mode: Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"] = (
+        "token-mean"
+    )
+    """How token losses are averaged over an update."""
+    clip_ratio: PositiveFloat = 0.2
+    """The clip range on both sides."""
+    clip_ratio_low: PositiveFloat | None = None
+    """The lower clip range. null: `clip_ratio`."""
+    clip_ratio_high: PositiveFloat | None = None
+    """The upper clip range. null: `clip_ratio`."""
+    clip_ratio_c: float = Field(3.0, gt=1)
+    """The dual clip: the highest ratio that counts where the advantage is negative."""
+    tis_imp_ratio_cap: float = -1.0
+    """Above 0, weigh tokens by the trainer-to-engine probability ratio, capped here."""
+    entropy_coef: float = 0.0
+    """The weight of the entropy bonus."""
+
+
+class RewardModelConfig(OptimizerConfig):
+    path: str | None = None
+    """PURE: the step PRM. PRIME: the reward model's first weights, or null for the policy's."""
+    grad_clip: PositiveFloat = 10.0
+    """The largest global gradient norm."""
+    prompts_per_update: PositiveInt | None = None
+    """PRIME: prompts in one optimizer update. null: one update a step."""
+    update: Literal["before", "after", "reverse", "none"] = "before"
+    """PRIME: when the reward model is updated, relative to scoring."""
+    loss_type: Literal["ce", "dpo"] = "ce"
+    """PRIME: the reward model's loss. The default under `update: reverse` is `dpo`."""
+    beta_train: PositiveFloat = 0.05
+    """PRIME: the scale of the log-ratio."""
+    prime_granularity: Literal["token", "whole"] = "token"
+    """PRIME: a reward on every token, or their sum on the last one."""
+    prime_norm: Literal["batch_norm", "none"] = "batch_norm"
+    """PRIME: divide by the batch's largest absolute return."""
+    credit_assignment: PositiveFloat | Literal["strict min-form", "gamma-decay"] = 0.1
+    """PURE: the temperature of the min-form weighting, or a named mode."""
+    step_separator: str = Field("\n", min_length=1)
+    """PURE and `train-prm`: follows each step in the PRM's input. Qwen2.5-Math-PRM needs `<extra_0>`."""
+    prompt: Literal["rendered", "question"] = "rendered"
+    """PURE and `train-prm`: the PRM reads the prompt as the policy does, or the plain question."""
+    max_length: PositiveInt | None = None
+    """PURE and `train-prm`: the most tokens that the PRM reads. null: its context length."""
+    max_tokens_per_micro_batch: PositiveInt | None = None
+    """PURE: the PRM's token budget. null: the actor's."""
+    micro_batch_size: PositiveInt | None = None
+    """PURE: a fixed number of responses a micro-batch, in place of the token budget."""
+
+
+class PrmTrainingConfig(OptimizerConfig):
+    solutions_per_step: PositiveInt = 64
+    """Labelled solutions in one update."""
+    max_tokens_per_micro_batch: PositiveInt = 8192
+    """The token budget of a pack."""
+    head_steps: NonNegativeInt = 100
+    """The first steps of the run train the head alone."""
+    head_lr: PositiveFloat = 1e-4
+    """The learning rate of those steps. `lr` and its schedule apply to the rest."""

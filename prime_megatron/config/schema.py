@@ -1,0 +1,149 @@
+"""The config's sections, and the checks across them."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from prime_megatron.config.algorithm import ActorConfig, AlgorithmConfig, PrmTrainingConfig, RewardModelConfig
+from prime_megatron.config.cluster import ClusterConfig
+from prime_megatron.config.conflicts import conflicts
+from prime_megatron.config.data import DataConfig
+from prime_megatron.config.kernels import KernelsConfig
+from prime_megatron.config.reward import RewardConfig
+from prime_megatron.config.section import Section
+from prime_megatron.config.tracking import TrackingConfig
+
+
+class RunConfig(Section):
+    dir: Path
+    """The run's folder. A run that is already there continues."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Sets the order of prompts and every response's seed."""
+    total_steps: PositiveInt | None = None
+    """Steps to train. A step is one rollout and its updates."""
+    total_epochs: PositiveFloat | None = None
+    """Passes over the data, in place of `total_steps`; filtered prompts count. With neither key, one pass."""
+    eval_every_steps: NonNegativeInt = 50
+    """Steps between evaluations, besides those before and after training. 0: only those two."""
+    max_skipped_updates: PositiveInt = 3
+    """The run stops after this many updates in a row with a non-finite loss or gradient."""
+    stall_timeout_minutes: PositiveFloat = 30.0
+    """The job ends when a rank makes no progress for this long."""
+
+
+class ModelConfig(Section):
+    path: str = Field(min_length=1)
+    """A Hugging Face model: its name on the hub, or a folder."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Of weights and activations; master weights are float32. `auto`: bfloat16 where the processor is fast at it."""
+    recompute_activations: bool = False
+    """Keep only each layer's input, and recompute the rest in the backward pass: less memory, a third more time."""
+
+
+class ParallelConfig(Section):
+    tensor: PositiveInt = 1
+    """Ranks that split each layer."""
+    pipeline: PositiveInt = 1
+    """Ranks that split the layers between them. Data parallelism takes the remaining ranks."""
+    sequence: bool = True
+    """With `tensor` above 1, split the norms' activations too."""
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "vllm", "embedded"] = "auto"
+    """`auto`: vLLM when it is installed and there is a GPU."""
+    n: int = Field(4, ge=1, le=1024)
+    """Responses to each prompt."""
+    temperature: float = Field(1.0, ge=0.01)
+    """The sampling temperature. Every model's log-probs are taken at it."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Nucleus sampling."""
+    top_k: PositiveInt | None = None
+    """Sample among this many likeliest tokens. null: all."""
+    ignore_eos: bool = False
+    """Generate `data.max_response_length` tokens every time. For benchmarks."""
+    look_ahead_groups: NonNegativeInt | None = None
+    """Groups generated beyond those known to be needed; never changes a result. null: a quarter more on a CPU,
+    twice `data.prompts_per_step` on a GPU."""
+    max_sequences: PositiveInt = 256
+    """Responses that one engine generates at a time."""
+    tensor_parallel: PositiveInt = 1
+    """vLLM: ranks in one engine."""
+    gpu_memory_utilization: float = Field(0.6, gt=0, lt=1)
+    """vLLM: its share of each GPU while it is awake, weights and KV cache together."""
+    enforce_eager: bool = False
+    """vLLM: do without CUDA graphs."""
+
+
+class EvalConfig(Section):
+    n: int = Field(1, ge=1, le=1024)
+    """Responses to each validation prompt."""
+    temperature: NonNegativeFloat = 1.0
+    """0 decodes greedily."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Nucleus sampling."""
+    max_prompts: PositiveInt | None = None
+    """Use a fixed random sample of this many validation rows. null: all."""
+
+
+class CheckpointConfig(Section):
+    every_steps: NonNegativeInt = 50
+    """Steps between checkpoints. 0: not by steps. There is always one at the end, and when a run is stopped."""
+    every_minutes: NonNegativeFloat = 30.0
+    """Minutes between checkpoints. 0: not by time."""
+    keep: PositiveInt = 2
+    """How many of the newest checkpoints stay."""
+
+
+class OffloadConfig(Section):
+    gradients: bool = True
+    """Free a model's gradient buffers outside its update."""
+    optimizer: bool = False
+    """Keep master weights and Adam moments in host memory outside their model's update."""
+    policy: bool = False
+    """Keep the policy's weights in host memory while idle."""
+    reference: bool = False
+    """Keep the reference's weights in host memory while idle."""
+    reward_model: bool = False
+    """Keep the reward model's weights in host memory while idle."""
+
+
+class Config(Section):
+    run: RunConfig
+    model: ModelConfig
+    parallel: ParallelConfig = ParallelConfig()
+    data: DataConfig = DataConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    eval: EvalConfig = EvalConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    actor: ActorConfig = ActorConfig()
+    reward_model: RewardModelConfig = RewardModelConfig()
+    reward: RewardConfig = RewardConfig()
+    prm_training: PrmTrainingConfig = PrmTrainingConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    offload: OffloadConfig = OffloadConfig()
+    kernels: KernelsConfig = KernelsConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if found := list(conflicts(self)):
+            raise ValueError("\n".join(found))
+        return self
+
+    @property
+    def max_length(self) -> int:
+        return self.data.max_prompt_length + self.data.max_response_length
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.reward_model_kind == "implicit" or self.algorithm.kl_coef > 0
+
+    @property
+    def reward_model_kind(self) -> Literal["implicit", "step"] | None:
+        """Which reward model the run loads."""
+        if self.algorithm.name == "prime":
+            return "implicit"
+        return "step" if self.algorithm.name == "pure" and self.algorithm.process_reward_coef else None
