@@ -1,0 +1,57 @@
+"""The process-wide pool behind the public `compute_score`."""
+
+import atexit
+import os
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+from prime_megatron.rewards.pool import Pool, available_cores
+from prime_megatron.rewards.task import Grade, Task
+
+_lock = threading.Lock()
+_pool: Pool | None = None
+_settings: dict[str, Any] | None = None
+_truncated = False
+
+
+def follow_run(settings: dict[str, Any], task: Task) -> None:
+    """Before a call of a user's function: grade as the run would, with what verl's signature cannot carry."""
+    global _settings, _truncated
+    _settings, _truncated = settings, task.truncated
+
+
+def submit_builtin(data_source: str, response: str, ground_truth: Any) -> Future[Grade]:
+    global _pool, _settings
+    task = Task(data_source, response, ground_truth, truncated=_truncated)
+    with _lock:
+        if _settings is None:
+            from prime_megatron.config.reward import RewardConfig
+
+            _settings = RewardConfig().model_dump()
+        if task.is_code:
+            from prime_megatron.rewards.sandbox import choose_tier
+
+            choose_tier(_settings["sandbox"])
+        if _pool is None:
+            _pool = Pool(_settings, available_cores())
+        return _pool.submit(task)
+
+
+@atexit.register
+def close_builtin() -> None:
+    """End the processes. The next call starts new ones."""
+    global _pool
+    with _lock:
+        pool, _pool = _pool, None
+    if pool:
+        pool.close()
+
+
+def _forget_after_fork() -> None:
+    """A forked child has none of the pool's threads."""
+    global _pool, _lock
+    _pool, _lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

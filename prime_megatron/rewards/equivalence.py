@@ -1,0 +1,105 @@
+"""Equivalence of two math answers: math-verify's verdict, less its false accepts. Runs only in a grading process."""
+
+import logging
+import re
+from functools import lru_cache
+from typing import Any
+
+import sympy
+from math_verify import LatexExtractionConfig, parse, verify
+
+from prime_megatron.rewards.answers import DECIMAL_PLACES, DECIMAL_TOLERANCE, undecorated
+
+# Its time limits are off, because the pool keeps them, and it would warn of that.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+_EXTRACTION = [LatexExtractionConfig(boxed_match_priority=0)]
+_DIGITS = 30
+_EXACT_TOLERANCE = 1e-25
+
+# math-verify drops any closing \text{...} as a unit, and letters such as m, s or t too. These endings are not units.
+_TEXT_ENDING = re.compile(r"\S\s*\\(?:text\w*|mbox|math[a-z]{2})\s*\{(.*)\}(?:\^\{?\d\}?)?$", re.DOTALL)
+_NOT_A_UNIT = re.compile(r"(?<![\^\d])(?<!\^\{)\d|\b(?:or|not|\w+illion|thousand|hundred)\b")
+_VARIABLE_ENDING = re.compile(r"(?<=[\d}])([a-zA-Z])$")
+_SEPARATOR = re.compile(r"\\(?:text|mbox)\s*\{\s*,?\s*(?:and|or)\s*\}|,?\s(?:and|or)\s")
+
+
+def equivalent(gold: str, answer: str) -> bool:
+    expected, given = _parse(gold), _parse(answer)
+    if expected is None or given is None:
+        return False
+    # Asked first because it is far quicker than the simplification with which math-verify rejects an answer.
+    if _differ(expected, given):
+        return False
+    accepted = verify(
+        expected, given, float_rounding=DECIMAL_PLACES, allow_set_relation_comp=True, timeout_seconds=None
+    )
+    return accepted and not _parts_differ(expected, given)
+
+
+@lru_cache(maxsize=4096)
+def _parse(answer: str) -> Any:
+    """The whole answer as a sympy object, or None. It is never searched for something that looks like an answer."""
+    answer = " ".join(undecorated(answer).split())
+    if not re.search(r"[<>]|\\[lg]e", answer):  # between inequalities, "or" is not a comma
+        answer = _SEPARATOR.sub(",", answer)
+    ending = _TEXT_ENDING.search(answer)
+    if ending and _NOT_A_UNIT.search(ending[1]):
+        return None
+    answer = _VARIABLE_ENDING.sub(r"{\1}", answer)
+    parsed = parse(
+        rf"\boxed{{{answer}}}",
+        _EXTRACTION,
+        fallback_mode="no_fallback",
+        extraction_mode="first_match",
+        parsing_timeout=None,  # type: ignore[arg-type]
+    )
+    return parsed[0] if parsed else None
+
+
+def _is_scalar(value: Any) -> bool:
+    """A formula with one value. math-verify has rules of its own for words (a lone symbol) and for percentages."""
+    if not isinstance(value, sympy.Expr) or value.is_Matrix or value.is_Symbol:
+        return False
+    return not value.has(sympy.UnevaluatedExpr)
+
+
+def _differ(expected: Any, given: Any) -> bool:
+    """Whether two formulas provably differ, in proportion to their size, at a point. False when in doubt."""
+    if not (_is_scalar(expected) and _is_scalar(given)) or expected == given:
+        return False
+    symbols = sorted(expected.free_symbols | given.free_symbols, key=str)
+    point = {symbol: sympy.Rational(37 + 11 * index * index, 53) for index, symbol in enumerate(symbols)}
+    tolerance = DECIMAL_TOLERANCE if expected.has(sympy.Float) or given.has(sympy.Float) else _EXACT_TOLERANCE
+    try:
+        first, second = (side.xreplace(point).evalf(_DIGITS, strict=True) for side in (expected, given))
+        return bool(abs(first - second) > tolerance * abs(first))
+    except Exception:  # noqa: BLE001 - sympy raises errors of every kind on formulas that have no numeric value
+        return False
+
+
+def _constants(value: Any) -> list[Any]:
+    """The numbers of a tuple, set, interval or matrix, and those that a variable is equated or compared with."""
+    if isinstance(value, sympy.MatrixBase):
+        parts = list(value)
+    elif isinstance(value, sympy.Tuple | sympy.Set | sympy.And | sympy.Or):
+        parts = value.args
+    elif isinstance(value, sympy.core.relational.Relational):
+        parts = value.args if any(side.is_Symbol for side in value.args) else ()
+    else:
+        return [value] if isinstance(value, sympy.Expr) and not value.free_symbols else []
+    return [constant for part in parts for constant in _constants(part)]
+
+
+def _parts_differ(expected: Any, given: Any) -> bool:
+    """math-verify compares the parts of a compound answer with the same absolute tolerance as whole ones."""
+    ours, theirs = _constants(expected), _constants(given)
+    if len(ours) != len(theirs):
+        return False
+    if isinstance(expected, sympy.Tuple | sympy.MatrixBase) and type(expected) is type(given):
+        return any(map(_differ, ours, theirs))
+    return any(all(_differ(one, other) for other in theirs) for one in ours)
+
+
+# The parser builds its tables on first use, which belongs to start-up and not to the first answer's time limit.
+equivalent(r"\frac{\sqrt{2}}{2} + x", r"x + \frac{1}{\sqrt{2}}")

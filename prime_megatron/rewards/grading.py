@@ -1,0 +1,71 @@
+"""Grading for a run: in the background, while generation goes on."""
+
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Self
+
+from prime_megatron.config.reward import RewardConfig
+from prime_megatron.errors import RunError
+from prime_megatron.rewards.pool import Pool, available_cores
+from prime_megatron.rewards.task import Grade, Task
+from prime_megatron.text import printable
+
+if TYPE_CHECKING:
+    from prime_megatron.data.prompt import Prompt
+
+__all__ = ["Grade", "Grader", "check_grades"]
+
+
+class Grader:
+    """One rank's grading processes. Raises `UserError` for a bad `reward.function`, or code tasks with no sandbox."""
+
+    def __init__(self, config: RewardConfig, *, needs_code: bool, ranks_on_node: int = 1) -> None:
+        settings = config.model_dump()
+        if config.function:
+            self._verifier = config.function
+            if needs_code:
+                self._verifier += " (code that it runs by its own means is not isolated)"
+        elif needs_code:
+            from prime_megatron.rewards.sandbox import choose_tier, describe_tier
+
+            tier = settings["sandbox"] = choose_tier(config.sandbox)
+            self._verifier = f"the built-in verifiers; sandbox: {tier} ({describe_tier(tier)})"
+        else:
+            self._verifier = "the built-in math verifier"
+        self._pool = Pool(settings, config.workers or max(1, available_cores() // ranks_on_node))
+        starts = self._pool.warm()
+        if config.function:
+            try:
+                starts[0].result()
+            except BaseException:
+                self.close()
+                raise
+
+    def describe(self) -> str:
+        size = self._pool.size
+        return f"{size} grading process{'es' if size > 1 else ''} a rank, running {self._verifier}"
+
+    def submit(self, prompt: "Prompt", response: str, truncated: bool) -> Future[Grade]:
+        """A failure or a time-out comes back as the grade's `status`. Cancelled work that is still queued is skipped."""
+        return self._pool.submit(
+            Task(prompt.data_source, response, prompt.ground_truth, prompt.extra_info, prompt.ability, truncated)
+        )
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def check_grades(grades: Sequence[Grade]) -> None:
+    """Stop the run if most gradings failed, since its rewards then say nothing about the responses."""
+    attempted = sum(grade.status != "no_ground_truth" for grade in grades)
+    errors = Counter(grade.error for grade in grades if grade.status == "error")
+    if 2 * errors.total() > attempted:
+        commonest = "\n".join(map(printable, str(errors.most_common(1)[0][0]).splitlines()))
+        raise RunError(f"{errors.total()} of {attempted} gradings failed. The commonest error:\n{commonest}")

@@ -1,0 +1,181 @@
+"""A pool of grading processes that can be killed.
+
+Python cannot interrupt a thread that is stuck in sympy or in a user's function, and `multiprocessing` would import the
+trainer's `__main__` or fork its memory. So each thread here drives one plain subprocess (worker.py) over a socket.
+"""
+
+import contextlib
+import math
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+from prime_megatron.errors import RunError, UserError
+from prime_megatron.rewards.sandbox.inside.clock import Deadline
+from prime_megatron.rewards.task import Grade, Task
+
+STARTUP_SECONDS = 300.0
+"""For a process to start or to import a library, which can be slow on a cluster's shared disk."""
+
+_POLL_SECONDS = 0.05
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from prime_megatron.rewards.worker import main; main()"
+
+
+def available_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that this job may use: its CPU affinity, lowered to its container's quota if it has one."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if (cgroup / "cpu.max").is_file():
+        quota, period = (cgroup / "cpu.max").read_text().split()
+        if quota != "max":
+            cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+class _Process:
+    """One grading process. On Linux it dies with the thread that made it."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        ours, theirs = Pipe()
+        self._connection: Connection = ours
+        # An editable install may find the package through an import hook, in which case it is not on the path.
+        path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), str(os.getpid()), *path],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={"OMP_NUM_THREADS": "1", **os.environ},
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+        self.greeting = pickle.dumps(dict(settings))
+
+    def ask(self, request: bytes, closing: threading.Event) -> Any:
+        """The reply. Before it, the process sends the time limit of each piece of work that it begins, as a float."""
+        deadline = Deadline(STARTUP_SECONDS, [self._process.pid])
+        self._connection.send_bytes(request)
+        while not closing.is_set():
+            if self._connection.poll(_POLL_SECONDS):
+                message = self._connection.recv()
+                if not isinstance(message, float):
+                    return message
+                deadline = Deadline(message, [self._process.pid])
+            elif deadline.passed():
+                raise TimeoutError
+        raise EOFError
+
+    def kill(self) -> str:
+        """End it, with whatever a reward function started, and say how it ended."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a zombie
+            os.killpg(self._process.pid, signal.SIGKILL)
+        status = self._process.wait()
+        self._connection.close()
+        return signal.strsignal(-status) or "" if status < 0 else f"exit status {status}"
+
+
+class _Slot:
+    """A grading process, replaced whenever it hangs or dies."""
+
+    def __init__(self, settings: Mapping[str, Any], closing: threading.Event) -> None:
+        self._settings = settings
+        self._closing = closing
+        self._process: _Process | None = None
+
+    def start(self) -> _Process:
+        if self._process is None:
+            try:
+                self._process = process = _Process(self._settings)
+                refusal = process.ask(process.greeting, self._closing)
+            except (EOFError, OSError) as error:
+                raise RunError(f"a grading process did not start: {self.stop() or error}") from error
+            if refusal is not None:
+                self.stop()
+                raise UserError(refusal)
+        return self._process
+
+    def stop(self) -> str | None:
+        process, self._process = self._process, None
+        return process.kill() if process else None
+
+    def grade(self, task: Task) -> Grade:
+        wrong_score = self._settings["wrong_score"]
+        try:
+            return self.start().ask(pickle.dumps(task), self._closing)
+        except TimeoutError:
+            self.stop()
+            return Grade.of(0.0, wrong_score, "timeout")
+        except (EOFError, OSError):
+            return Grade.of(0.0, wrong_score, "error", error=f"the grading process died: {self.stop()}")
+        except Exception as error:  # noqa: BLE001 - a future waits on this thread, and rows can hold unpicklable things
+            self.stop()
+            return Grade.of(0.0, wrong_score, "error", error=f"{type(error).__name__}: {error}")
+
+
+class Pool:
+    """Up to `size` processes, which start on demand or at `warm`. `settings` is a `RewardConfig` as a dict."""
+
+    def __init__(self, settings: Mapping[str, Any], size: int) -> None:
+        self.size = size
+        self._settings = settings
+        self._queue: queue.SimpleQueue[tuple[Task, Future[Grade]] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._idle = threading.Semaphore(0)
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+
+    def warm(self) -> list[Future[None]]:
+        """Start every process. Each future tells how one start went."""
+        with self._lock:
+            return [self._add_thread() for _ in range(self.size - len(self._threads))]
+
+    def submit(self, task: Task) -> Future[Grade]:
+        future: Future[Grade] = Future()
+        with self._lock:
+            if self._closing.is_set():
+                raise RuntimeError("the grading pool is closed")
+            self._queue.put((task, future))
+            if len(self._threads) < self.size and not self._idle.acquire(blocking=False):
+                self._add_thread()
+        return future
+
+    def close(self) -> None:
+        """Cancel queued work and kill the processes, without waiting for gradings under way."""
+        with self._lock:
+            self._closing.set()
+            threads, self._threads = self._threads, []
+        for _ in threads:
+            self._queue.put(None)
+        for thread in threads:
+            thread.join()
+
+    def _add_thread(self) -> Future[None]:
+        started: Future[None] = Future()
+        thread = threading.Thread(target=self._serve, args=(started,), name="grader", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+        return started
+
+    def _serve(self, started: Future[None]) -> None:
+        slot = _Slot(self._settings, self._closing)
+        try:
+            slot.start()
+            started.set_result(None)
+        except (UserError, RunError) as error:  # each grading tries again, and reports it
+            started.set_exception(error)
+        while (item := self._queue.get()) is not None:
+            task, future = item
+            if self._closing.is_set():
+                future.cancel()
+            grade = slot.grade(task) if future.set_running_or_notify_cancel() else None
+            self._idle.release()  # before the caller wakes, so that calls in sequence reuse one process
+            if grade is not None:
+                future.set_result(grade)
+        slot.stop()

@@ -1,0 +1,47 @@
+"""Time limits that do not tighten when the machine is busy."""
+
+import os
+import time
+from collections.abc import Sequence
+
+MAX_STRETCH = 3
+"""However busy the machine, a limit ends after this many times its length."""
+
+
+def threads_of(pid: int) -> list[str]:
+    """Empty where there is no /proc, or once the process is gone."""
+    try:
+        return os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+
+
+def _seconds_queued(pid: int) -> float:
+    """How long the process has waited for a core: the longest wait among its threads, 0 if the kernel does not say."""
+    longest = 0
+    for thread in threads_of(pid):
+        try:
+            with open(f"/proc/{pid}/task/{thread}/schedstat", "rb") as file:
+                longest = max(longest, int(file.read().split()[1]))
+        except (OSError, IndexError):
+            continue
+    return longest / 1e9
+
+
+class Deadline:
+    """Counts the time that processes spend running or sleeping, and not the time that they wait for a core."""
+
+    def __init__(self, seconds: float, pids: Sequence[int]) -> None:
+        self._seconds = seconds
+        self._pids = pids
+        self._start = time.monotonic()
+        self._queued_before: float | None = None
+
+    def passed(self) -> bool:
+        """To be polled. The kernel's counters are first read at the first poll, which quick work never reaches."""
+        elapsed = time.monotonic() - self._start
+        queued = sum(map(_seconds_queued, self._pids))
+        if self._queued_before is None:
+            self._queued_before = queued
+        excused = max(0.0, queued - self._queued_before)
+        return elapsed - excused > self._seconds or elapsed > MAX_STRETCH * self._seconds

@@ -1,0 +1,122 @@
+"""A grading process, the other end of pool.py. It imports only what its tasks turn out to need."""
+
+import ctypes
+import math
+import os
+import resource
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, cast
+
+from prime_megatron.errors import UserError
+from prime_megatron.rewards import answers
+from prime_megatron.rewards.task import Grade, Task
+
+if TYPE_CHECKING:
+    from prime_megatron.config.reward import RewardConfig
+    from prime_megatron.rewards.sandbox import Sandbox
+
+_PR_SET_PDEATHSIG = 1
+_LOADING_SECONDS = 300.0
+_SYMPY_MEMORY_BYTES = 4 * 2**30
+_MAX_ERROR_CHARACTERS = 4000
+
+
+class _Worker:
+    def __init__(self, connection: Connection, config: "RewardConfig") -> None:
+        self._connection = connection
+        self._config = config
+        self._sandbox: Sandbox | None = None
+        self._function = None
+        if config.function:
+            from prime_megatron.rewards.function import RewardFunction
+
+            self._function = RewardFunction(config)
+
+    def grade(self, task: Task) -> Grade:
+        try:
+            if self._function:
+                self._allow(self._config.function_timeout_seconds)
+                return self._function(task)
+            if not task.has_ground_truth:
+                return Grade(0.0, 0.0, "no_ground_truth")
+            return self._grade_code(task) if task.is_code else self._grade_math(task)
+        except (Exception, SystemExit):  # noqa: BLE001 - a verifier's failure is reported to the trainer, which counts it
+            error = traceback.format_exc()[-_MAX_ERROR_CHARACTERS:]
+            return Grade.of(0.0, self._config.wrong_score, "error", error=error)
+        finally:
+            signal.alarm(0)
+
+    def _allow(self, seconds: float) -> None:
+        """Have the pool kill this process if the work that follows takes longer."""
+        self._connection.send(float(seconds))
+        if sys.platform != "linux":  # no signal comes on the parent's death, so stuck work has to end itself
+            signal.alarm(math.ceil(4 * seconds))
+
+    def _grade_math(self, task: Task) -> Grade:
+        config = self._config
+        self._allow(config.math_timeout_seconds)
+        gold = answers.gold_answer(task.ground_truth)
+        if config.math_answer == "marked":
+            answer = answers.marked_answer(task.response)
+        else:
+            answer = None if task.truncated else answers.last_number(task.response)
+        if answer is None:
+            return Grade.of(0.0, config.wrong_score)
+        right = answers.compare_plainly(gold, answer)
+        if right is None:
+            self._allow(_LOADING_SECONDS)
+            from prime_megatron.rewards.equivalence import equivalent
+
+            _limit_memory()
+            self._allow(config.math_timeout_seconds)
+            right = equivalent(gold, answer)
+        return Grade.of(float(right), config.wrong_score, answer=answers.normal_form(answer))
+
+    def _grade_code(self, task: Task) -> Grade:
+        from prime_megatron.rewards.code import grade_code
+        from prime_megatron.rewards.sandbox import Sandbox
+
+        config = self._config
+        if self._sandbox is None or not self._sandbox.alive:
+            self._sandbox = Sandbox.open(config)
+        # The sandbox keeps the real limits. This one only catches a sandbox that has stopped answering.
+        longest_run = max(config.test_timeout_seconds, config.script_timeout_seconds)
+        self._allow(_LOADING_SECONDS + 4 * (config.code_timeout_seconds + longest_run))
+        return grade_code(task, self._sandbox, config)
+
+
+def _limit_memory() -> None:
+    """An answer such as 2^{10^{11}} can make sympy take gigabytes well within the time limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    if sys.platform == "linux" and soft == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_AS, (_SYMPY_MEMORY_BYTES, hard))
+
+
+def main() -> None:
+    connection, parent = Connection(int(sys.argv[1])), int(sys.argv[2])
+    del sys.argv[1:]
+    os.set_inheritable(connection.fileno(), False)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        return
+    # A scheduler signals every process of a job, and the trainer still needs grades to finish its step and save.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda *_: None)
+    try:
+        # The settings were validated by the trainer; importing pydantic here would triple the start-up time.
+        config = cast("RewardConfig", SimpleNamespace(**connection.recv()))
+        try:
+            worker = _Worker(connection, config)
+        except UserError as error:
+            connection.send(str(error))
+            return
+        connection.send(None)
+        while True:
+            connection.send(worker.grade(connection.recv()))
+    except (EOFError, ConnectionError):  # the trainer has gone
+        return
