@@ -26,7 +26,8 @@ class DataConfig(Section):
 
     train_files: list[str] = []
     """Parquet, JSONL, JSON, CSV or TSV files (gzipped too), globs, folders, Hugging Face datasets
-    (`hf:OWNER/NAME[:SUBSET][@SPLIT]`) or built-in tasks (`builtin:arithmetic`, `builtin:multistep`, `builtin:steps`)."""
+    (`hf:OWNER/NAME[:SUBSET][@SPLIT]`) or built-in tasks (`builtin:arithmetic`, `builtin:multistep` and, for
+    `train-prm`, `builtin:steps`)."""
 
     val_files: list[str] = []
     """Held-out data, named as in `train_files`. A built-in task's held-out part ends in `/test`."""
@@ -66,9 +67,11 @@ class DataConfig(Section):
     drop_duplicates: bool = False
     """Keep only the first of the rows that have the same prompt."""
 
-    cache_dir: str | None = None
-    """Where files above 16 MB are kept in checked form, for all ranks to map into memory. Default: `data` in
-    `$PRIME_MEGATRON_CACHE`, or else in `~/.cache/prime-megatron`."""
+    drop_unanswered: bool = False
+    """Leave out rows that have no answer, or no tests."""
+
+    drop_bad_rows: bool = False
+    """Leave out rows that cannot be understood, and count them. When false, the first one is an error."""
 
     @field_validator("train_files", "val_files", mode="before")
     @classmethod

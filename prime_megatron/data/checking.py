@@ -1,0 +1,159 @@
+"""The one pass over a source: it checks every row, and notes beside it the few facts that counting needs."""
+
+import hashlib
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic_core import to_json
+
+from prime_megatron.config.data import DataConfig
+from prime_megatron.data import answers, layouts
+from prime_megatron.data.layouts import Field, Layout
+from prime_megatron.data.rows import BadRow, Block, as_row, unpack
+from prime_megatron.data.sources import Source
+from prime_megatron.errors import UserError
+
+FACTS = pa.schema(
+    {
+        "prompt_key": pa.uint64(),
+        "answer_sum": pa.uint32(),  # 0: no answer
+        "is_code": pa.bool_(),
+        "data_source": pa.string(),
+        "layout": pa.string(),
+        "fault": pa.string(),  # why the row is left out
+    }
+)
+_MESSAGE_BREAK = "\x1e"
+
+FindLayout = Callable[[tuple[str, ...]], Layout]
+
+
+def checked_batches(source: Source, config: DataConfig) -> Iterator[pa.RecordBatch]:
+    """FACTS, and each row's `number` and stored `row`."""
+    find_layout = layouts.layout_finder(config.columns)
+    for index, block in enumerate(source.read(layouts.known_columns(config.columns))):
+        facts = facts_by_column(block, find_layout) or facts_by_row(block, find_layout)
+        faults = facts[-1]
+        if faults.null_count < len(faults) and not config.drop_bad_rows:
+            first = pc.index(faults.is_valid(), True).as_py()
+            advice = " data.drop_bad_rows=true leaves such rows out." if index or first else ""
+            raise UserError(f"{source.place(block.numbers[first], block.is_table)}: {faults[first]}.{advice}")
+        yield pa.record_batch(
+            [*facts, pa.array(block.numbers, pa.int64()), block.rows], [*FACTS.names, "number", "row"]
+        )
+
+
+def text_key(text: str) -> int:
+    """64 bits: among 2 million prompts, the chance that any two collide is one in 10 million."""
+    return int.from_bytes(hashlib.sha1(text.strip().encode(), usedforsecurity=False).digest()[:8])
+
+
+def _answer_sum(truth: Any) -> int:
+    if truth is None:
+        return 0
+    if not isinstance(truth, str) and answers.is_number(truth):
+        truth = answers.number_text(truth)
+    return zlib.crc32(truth.encode() if isinstance(truth, str) else to_json(truth, bytes_mode="hex")) or 1
+
+
+def _prompt_key(question: str, messages: layouts.Messages | None) -> int:
+    return text_key(question if messages is None else _MESSAGE_BREAK.join([turn["content"] for turn in messages]))
+
+
+def facts_by_row(block: Block, find_layout: FindLayout) -> list[pa.Array]:
+    """For JSON, whose columns have no fixed type; and to find the bad row in a table."""
+    facts: list[tuple[Any, ...]] = []
+    for stored in unpack(block.rows):
+        try:
+            row = as_row(stored)
+            layout = find_layout(tuple(row))
+            question, messages, truth, ability, data_source, _ = layout.read(row)
+            key = _prompt_key(question, messages)
+            facts.append((key, _answer_sum(truth), ability == "code", data_source, layout.name, None))
+        except BadRow as fault:
+            facts.append((0, 0, False, None, None, str(fault)))
+    return [pa.array(column, field.type) for column, field in zip(zip(*facts, strict=True), FACTS, strict=True)]
+
+
+class _NotPlain(Exception):
+    """A block that cannot be judged a column at a time."""
+
+
+def facts_by_column(block: Block, find_layout: FindLayout) -> list[pa.Array] | None:
+    """The same facts for a table, with no Python object for a row. None if the block needs a closer look."""
+    if not block.is_table:
+        return None
+    rows = block.rows
+    try:
+        layout = find_layout(tuple(field.name for field in rows.type))
+        if len(layout.answer) > 1:
+            return None
+        question = _column(rows, layout.question)
+        if pa.types.is_list(question.type) or pa.types.is_large_list(question.type):
+            (keys,) = _by_value(_joined_messages(question), lambda text: (text_key(text),), "prompt_key")
+        else:
+            (keys,) = _by_value(question, lambda text: (_prompt_key(*layouts.read_question(text)),), "prompt_key")
+
+        def read_answer(value: Any) -> tuple[int, bool]:
+            truth, tests = layout.read_answer(value)
+            return _answer_sum(truth), layout.is_code or tests is not None
+
+        def read_ability(value: Any) -> tuple[bool | None]:
+            ability = layouts.read_ability(value)
+            return (None if ability is None else ability == "code",)
+
+        answer = _column(rows, layout.answer[0] if layout.answer else ())
+        sums, has_tests = _by_value(answer, read_answer, "answer_sum", "is_code")
+        (declared_code,) = _by_value(_column(rows, layout.ability), read_ability, "is_code")
+        (sources,) = _by_value(_column(rows, layout.data_source), lambda v: (layouts.read_source(v),), "data_source")
+    except (BadRow, _NotPlain):
+        return None
+    names, faults = pa.repeat(layout.name, len(rows)), pa.nulls(len(rows), pa.string())
+    return [keys, sums, pc.coalesce(declared_code, has_tests), sources, names, faults]
+
+
+def _column(rows: pa.Array, field: Field) -> pa.Array:
+    if not field:
+        return pa.nulls(len(rows), pa.string())
+    for key in field:
+        if not pa.types.is_struct(rows.type) or rows.type.get_field_index(key) < 0:
+            raise _NotPlain
+        rows = pc.struct_field(rows, [key])
+    return rows
+
+
+def _is_text(values: pa.Array) -> bool:
+    return pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
+
+
+def _by_value(values: pa.Array, read: Callable[[Any], tuple[Any, ...]], *facts: str) -> list[pa.Array]:
+    """Call `read` once for each distinct value, and spread its results over the rows."""
+    if not (_is_text(values) or pa.types.is_integer(values.type) or pa.types.is_float64(values.type)):
+        raise _NotPlain
+    encoded = values.dictionary_encode(null_encoding="encode")
+    results = zip(*map(read, encoded.dictionary.to_pylist()), strict=True)
+    return [
+        pa.array(result, FACTS.field(fact).type).take(encoded.indices)
+        for result, fact in zip(results, facts, strict=True)
+    ]
+
+
+def _joined_messages(prompts: pa.Array) -> pa.Array:
+    """Each conversation as one text, provided that all are well formed and end with a question from the user."""
+    lengths, messages = prompts.value_lengths(), prompts.flatten()
+    if prompts.null_count or pc.min(lengths).as_py() == 0:
+        raise _NotPlain
+    roles, contents = _column(messages, ("role",)), _column(messages, ("content",))
+    if not (_is_text(roles) and _is_text(contents)) or roles.null_count or contents.null_count:
+        raise _NotPlain
+    ends = pc.cumulative_sum(lengths.cast(pa.int64()))
+    last = pc.subtract(ends, 1)
+    asked = contents.take(last)
+    blank = pc.or_(pc.equal(pc.binary_length(asked), 0), pc.utf8_is_space(asked))
+    if pc.any(pc.or_(pc.not_equal(roles.take(last), "user"), blank)).as_py():
+        raise _NotPlain
+    offsets = pa.concat_arrays([pa.array([0], pa.int64()), ends])
+    return pc.binary_join(pa.LargeListArray.from_arrays(offsets, contents), pa.scalar(_MESSAGE_BREAK, contents.type))

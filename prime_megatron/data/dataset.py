@@ -1,0 +1,149 @@
+"""The rows of several files, checked and counted. A row becomes Python objects only when it is asked for."""
+
+import functools
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from prime_megatron.config.data import DataConfig
+from prime_megatron.data.checking import checked_batches
+from prime_megatron.data.layouts import Problem, layout_finder
+from prime_megatron.data.rows import as_row, unpack
+from prime_megatron.data.sources import Source, find_sources
+from prime_megatron.data.store import stored_table
+from prime_megatron.errors import UserError
+from prime_megatron.text import printable
+
+_LISTED = 12
+
+
+class Dataset:
+    @classmethod
+    def load(cls, files: Sequence[str], config: DataConfig) -> "Dataset":
+        options = f"prompts {config.columns!r} {config.drop_bad_rows}"
+        sources = find_sources(files)
+        tables = [stored_table(source, options, checked_batches(source, config)) for source in sources]
+        return cls(sources, tables, config)
+
+    def __init__(self, sources: list[Source], tables: list[pa.Table], config: DataConfig) -> None:
+        self._sources, self._tables = sources, tables
+        self._find_layout = layout_finder(config.columns)
+        self._starts = np.cumsum([0, *map(len, tables)])
+
+        keys, sums = self._fact("prompt_key"), self._fact("answer_sum")
+        self._bad = np.flatnonzero(np.concatenate([table["fault"].is_valid().to_numpy() for table in tables]))
+        kept = np.delete(np.arange(len(keys)), self._bad)
+        self.dropped = {"bad": len(self._bad), "unanswered": 0, "duplicate": 0}
+        if config.drop_unanswered:
+            self.dropped["unanswered"] = int((sums[kept] == 0).sum())
+            kept = kept[sums[kept] != 0]
+        self._distinct_keys, firsts, groups = np.unique(keys[kept], return_index=True, return_inverse=True)
+        given, first_given = sums[kept], sums[kept[firsts]][groups]
+        self.conflicting_prompts = len(np.unique(groups[(given != first_given) & (given != 0) & (first_given != 0)]))
+        if config.drop_duplicates:
+            self.dropped["duplicate"] = len(kept) - len(firsts)
+            kept = kept[np.sort(firsts)]
+        self._kept = kept  # positions among all the files' rows
+        if not len(kept):
+            raise UserError(f"No rows are left of {sources[0].name}. {' '.join(self._dropped_notes())}")
+
+        self._unanswered = kept[sums[kept] == 0]
+        self.missing_answers = len(self._unanswered)
+        self.distinct_prompts = len(firsts)
+        self.code_rows = int(self._fact("is_code")[kept].sum())
+        self.has_code = self.code_rows > 0
+        self.fingerprint = hashlib.sha256(keys[kept].tobytes() + sums[kept].tobytes()).hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def problem(self, index: int) -> tuple[Problem, dict[str, Any]]:
+        """A row as it is understood, and its extra_info."""
+        part, offset = self._locate(self._kept[index])
+        row = as_row(unpack(self._tables[part]["row"].slice(offset, 1))[0])
+        layout = self._find_layout(tuple(row))
+        problem = layout.read(row)
+        data_source = problem.data_source or self._sources[part].label
+        return problem._replace(data_source=data_source), layout.read_extra_info(row)
+
+    def place(self, index: int) -> str:
+        """A row's file and line."""
+        return self._place(self._kept[index])
+
+    def require_answers(self, why: str) -> None:
+        if self.missing_answers:
+            raise UserError(
+                f"{self._place(self._unanswered[0])} has no answer ({self.missing_answers:,} of {len(self):,} rows "
+                f"have none): {why.rstrip('.')}. Set data.drop_unanswered=true to leave those rows out, or "
+                "data.columns.answer if the answers are in a column that is not recognised."
+            )
+
+    def shared_prompts(self, other: "Dataset") -> int:
+        return len(np.intersect1d(self._distinct_keys, other._distinct_keys, assume_unique=True))
+
+    def files(self) -> list[dict[str, Any]]:
+        """Each file's name, its layouts and its rows, those left out included."""
+        return [
+            {"name": source.name, "layouts": pc.unique(table["layout"]).drop_null().to_pylist(), "rows": len(table)}
+            for source, table in zip(self._sources, self._tables, strict=True)
+        ]
+
+    @functools.cached_property
+    def rows_by_source(self) -> dict[str, int]:
+        counts: Counter[str] = Counter()
+        for source, table, start in zip(self._sources, self._tables, self._starts, strict=False):
+            kept = self._kept[slice(*np.searchsorted(self._kept, [start, start + len(table)]))] - start
+            for entry in pc.value_counts(table["data_source"].take(kept)).to_pylist():
+                counts[entry["values"] or source.label] += entry["counts"]
+        return dict(counts.most_common())
+
+    def notes(self, validation: "Dataset | None" = None) -> list[str]:
+        """Lines for the start of a run."""
+        files = [f"{file['name']}: {file['rows']:,} rows ({'; '.join(file['layouts'])})" for file in self.files()]
+        notes = _shortened(files, "files")
+        sources = _shortened([f"{name} {count:,}" for name, count in self.rows_by_source.items()], "sources")
+        code = f", {self.code_rows:,} of them code" if self.has_code else ""
+        notes.append(
+            f"{len(self):,} rows{code}; {self.distinct_prompts:,} distinct prompts. Sources: {', '.join(sources)}."
+        )
+        notes += self._dropped_notes()
+        if duplicates := len(self) - self.distinct_prompts:
+            notes.append(f"Duplicate rows: {duplicates:,}. They are kept; data.drop_duplicates=true leaves them out.")
+        if self.conflicting_prompts:
+            notes.append(f"Prompts that occur with different answers: {self.conflicting_prompts:,}.")
+        if self.missing_answers:
+            notes.append(
+                f"Rows with no answer: {self.missing_answers:,}. The first: {self._place(self._unanswered[0])}."
+            )
+        if validation is not None and (shared := self.shared_prompts(validation)):
+            notes.append(f"Prompts shared with the validation set: {shared:,} of its {validation.distinct_prompts:,}.")
+        return [printable(note) for note in notes]
+
+    def _dropped_notes(self) -> list[str]:
+        counts = ", ".join(f"{count:,} {why}" for why, count in self.dropped.items() if count)
+        notes = [f"Rows left out: {counts}."] if counts else []
+        if len(self._bad):
+            part, offset = self._locate(self._bad[0])
+            notes.append(f"The first bad one: {self._place(self._bad[0])}: {self._tables[part]['fault'][offset]}.")
+        return notes
+
+    def _fact(self, name: str) -> np.ndarray:
+        return np.concatenate([table[name].to_numpy() for table in self._tables])
+
+    def _locate(self, position: int) -> tuple[int, int]:
+        part = int(np.searchsorted(self._starts, position, side="right")) - 1
+        return part, int(position - self._starts[part])
+
+    def _place(self, position: int) -> str:
+        part, offset = self._locate(position)
+        table = self._tables[part]
+        return self._sources[part].place(table["number"][offset].as_py(), pa.types.is_struct(table["row"].type))
+
+
+def _shortened(items: list[str], what: str) -> list[str]:
+    return items if len(items) <= _LISTED else [*items[: _LISTED - 1], f"and {len(items) - _LISTED + 1:,} more {what}"]

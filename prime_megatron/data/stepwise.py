@@ -1,0 +1,187 @@
+"""Step-labelled solutions, for training a PRM: TRL's stepwise layout, and PRM800K raw or flattened."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+import pyarrow as pa
+
+from prime_megatron.data.checking import text_key
+from prime_megatron.data.layouts import read_question
+from prime_megatron.data.rows import BadRow, Row, as_row, column_name, parse_json, preview, unpack
+from prime_megatron.data.sources import Source, find_sources
+from prime_megatron.data.store import stored_table
+from prime_megatron.errors import UserError
+
+STEP_COLUMNS = ("prompt", "completions", "labels")
+_name = functools.lru_cache(1024)(column_name)
+
+
+@dataclass(frozen=True)
+class LabelledSolution:
+    prompt: str
+    steps: list[str]
+    labels: list[bool]
+
+
+def load_stepwise(files: Sequence[str]) -> "LabelledSolutions":
+    sources = find_sources(files)
+    solutions = LabelledSolutions([stored_table(source, "steps", _checked_batches(source)) for source in sources])
+    if not solutions:
+        raise UserError(f"{sources[0].name} has no labelled steps.")
+    return solutions
+
+
+class LabelledSolutions(Sequence[LabelledSolution]):
+    """Reads a solution when it is asked for. A row of raw PRM800K holds several."""
+
+    def __init__(self, tables: list[pa.Table]) -> None:
+        self._tables = tables
+        self._row_starts = np.cumsum([0, *map(len, tables)])
+        self._ends = np.concatenate([table["solutions"].to_numpy() for table in tables]).cumsum()
+        self._false_steps = np.unique(np.concatenate([table["false_step"].drop_null().to_numpy() for table in tables]))
+        self.rows = len(self._ends)
+        self.distinct_prompts = len(np.unique(np.concatenate([table["prompt_key"].to_numpy() for table in tables])))
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    @overload
+    def __getitem__(self, index: int) -> LabelledSolution: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[LabelledSolution]: ...
+    def __getitem__(self, index: int | slice) -> LabelledSolution | list[LabelledSolution]:
+        if isinstance(index, slice):
+            return [self[one] for one in range(len(self))[index]]
+        index = range(len(self))[index]
+        position = int(np.searchsorted(self._ends, index, side="right"))
+        part = int(np.searchsorted(self._row_starts, position, side="right")) - 1
+        row = _named(unpack(self._tables[part]["row"].slice(position - self._row_starts[part], 1))[0])
+        solution = _solutions(row)[1][index - self._ends[position]]
+        if "next_response" in row:  # a flattened row rates only its last step; other rows rate the ones before
+            for step in range(len(solution.steps) - 1):
+                solution.labels[step] = not self._is_false(_path_key(solution.prompt, solution.steps[: step + 1]))
+        return solution
+
+    def _is_false(self, key: int) -> bool:
+        at = np.searchsorted(self._false_steps, np.uint64(key))
+        return at < len(self._false_steps) and int(self._false_steps[at]) == key
+
+
+def _checked_batches(source: Source) -> Iterator[pa.RecordBatch]:
+    for block in source.read(STEP_COLUMNS):
+        counts, keys, false_steps = [], [], []
+        for number, stored in zip(block.numbers, unpack(block.rows), strict=True):
+            try:
+                row = _named(stored)
+                prompt, solutions = _solutions(row)
+            except BadRow as fault:
+                raise UserError(f"{source.place(number, block.is_table)}: {fault}.") from fault
+            counts.append(len(solutions))
+            keys.append(text_key(prompt))
+            rated_false = "next_response" in row and solutions and not solutions[0].labels[-1]
+            false_steps.append(_path_key(prompt, solutions[0].steps) if rated_false else None)
+        yield pa.record_batch(
+            {
+                "solutions": pa.array(counts, pa.int64()),
+                "prompt_key": pa.array(keys, pa.uint64()),
+                "false_step": pa.array(false_steps, pa.uint64()),
+                "row": block.rows,
+            }
+        )
+
+
+def _named(stored: bytes | Row) -> Row:
+    return {_name(key): value for key, value in as_row(stored).items()}
+
+
+def _path_key(prompt: str, steps: list[str]) -> int:
+    return text_key("\x1e".join([prompt, *steps]))
+
+
+def _solutions(row: Row) -> tuple[str, list[LabelledSolution]]:
+    if "completions" in row and "labels" in row:
+        prompt = read_question(row.get("prompt"))[0]
+        steps, labels = _steps(row["completions"]), [_label(label) for label in _list(row["labels"], "labels")]
+        if len(steps) != len(labels) or not steps:
+            raise BadRow(
+                f"{len(steps)} steps and {len(labels)} labels; it needs at least one step, and a label for each"
+            )
+        return prompt, [LabelledSolution(prompt, steps, labels)]
+    if isinstance(row.get("question"), dict) and isinstance(row.get("label"), dict):
+        prompt = read_question(row["question"].get("problem"))[0]
+        return prompt, list(_rated_paths(prompt, _list(row["label"].get("steps"), "label.steps")))
+    if "next_response" in row and "rating" in row:
+        prompt = read_question(row.get("instruction"))[0]
+        label = True if row.get("is_human_response") else _rating(row["rating"])
+        steps = _steps([*_list(row.get("responses"), "responses"), row["next_response"]])
+        return prompt, [] if label is None else [LabelledSolution(prompt, steps, [True] * (len(steps) - 1) + [label])]
+    raise BadRow(
+        f"no step labels among the columns {', '.join(list(row)[:30])}. "
+        "It needs prompt, completions and labels, or PRM800K's question and label"
+    )
+
+
+def _rated_paths(prompt: str, rated_steps: list[Any]) -> Iterator[LabelledSolution]:
+    """Each rated candidate that was not chosen, behind the chosen steps before it; then the chosen path itself."""
+    steps: list[str] = []
+    labels: list[bool] = []
+    covered = 0  # how much of the chosen path the solutions so far hold
+    for step in rated_steps:
+        if not isinstance(step, dict):
+            raise BadRow(f"a step must be an object, and this is {preview(step)}")
+        candidates = [_candidate(entry) for entry in _list(step.get("completions") or [], "completions")]
+        chosen, human = step.get("chosen_completion"), step.get("human_completion")
+        if chosen is not None and (not isinstance(chosen, int) or not 0 <= chosen < len(candidates)):
+            raise BadRow(f"chosen_completion is {preview(chosen)}, among {len(candidates)} completions")
+        for index, (text, label) in enumerate(candidates):
+            if index != chosen and label is not None:
+                covered = len(steps)
+                yield LabelledSolution(prompt, [*steps, text], [*labels, label])
+        if chosen is not None:
+            text, label = candidates[chosen]
+        elif human is not None:  # the rater wrote the step that the model should have
+            text, label = human if isinstance(human, str) else _candidate(human)[0], True
+        else:
+            break
+        if label is None:
+            break
+        steps.append(text)
+        labels.append(label)
+    if len(steps) > covered:
+        yield LabelledSolution(prompt, steps, labels)
+
+
+def _candidate(entry: Any) -> tuple[str, bool | None]:
+    if not isinstance(entry, dict) or not isinstance(entry.get("text"), str):
+        raise BadRow(f"a completion needs `text`, and this is {preview(entry)}")
+    return entry["text"], _rating(entry.get("rating"))
+
+
+def _rating(rating: Any) -> bool | None:
+    if rating not in (-1, 0, 1, None):
+        raise BadRow(f"a rating must be -1, 0, 1 or null, and this is {preview(rating)}")
+    return None if rating is None else rating == 1
+
+
+def _label(label: Any) -> bool:
+    if label not in (True, False):  # 1 and 0 too
+        raise BadRow(f"a label must be true or false, and this is {preview(label)}")
+    return bool(label)
+
+
+def _list(value: Any, column: str) -> list[Any]:
+    if isinstance(value, str) and value.lstrip().startswith("["):  # a list in a CSV cell
+        value = parse_json(value)
+    if not isinstance(value, list):
+        raise BadRow(f"{column} must be a list, and is {preview(value)}")
+    return value
+
+
+def _steps(value: Any) -> list[str]:
+    steps = _list(value, "completions")
+    if not all(isinstance(step, str) for step in steps):
+        raise BadRow(f"every step must be text, and these are {preview(steps)}")
+    return steps

@@ -1,0 +1,102 @@
+"""Checked rows as an Arrow table: in memory when small, and otherwise in a file that all ranks map."""
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import itertools
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from prime_megatron.data.sources import Source
+from prime_megatron.errors import UserError
+
+IN_MEMORY_BYTES = 16 << 20
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("PRIME_MEGATRON_CACHE") or "~/.cache/prime-megatron").expanduser() / "data"
+
+
+def stored_table(source: Source, options: str, batches: Iterator[pa.RecordBatch]) -> pa.Table:
+    """The table of `batches`, which are not drawn if the cache has them. `options` is all else that they depend on."""
+    entry = _digest(repr(([os.path.abspath(file) for file in source.files], source.name.partition("@")[2], options)))
+    file = cache_folder() / f"{entry}-{_state(source)}.arrow"
+    if source.files and (table := _mapped(file)) is not None:
+        return table
+    held, size = [], 0
+    for batch in batches:
+        held.append(batch)
+        size += batch.nbytes
+        if size > IN_MEMORY_BYTES and source.files:
+            break
+    else:
+        if not held:
+            raise UserError(f"{source.name} has no rows.")
+        return pa.Table.from_batches(held)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with _turn(file.with_name(f"{entry}.lock")) as alone:
+            if (table := _mapped(file)) is not None:
+                return table
+            if alone:  # earlier versions of the source, and what a killed writer left
+                for old in file.parent.glob(f"{entry}-*"):
+                    old.unlink(missing_ok=True)
+            return _write(file, held[0].schema, itertools.chain(held, batches))
+    except OSError as error:
+        raise UserError(
+            f"The checked copy of {source.name} cannot be written to {file.parent}: {error}. "
+            "Set PRIME_MEGATRON_CACHE to a folder with room for it."
+        ) from error
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:20]
+
+
+def _state(source: Source) -> str:
+    """Changes with the source, even if its size and modification time are put back, and with the code that checks."""
+    stats = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in map(os.stat, source.files)]
+    return _digest(repr((stats, _code_digest())))
+
+
+@functools.cache
+def _code_digest() -> str:
+    return _digest("".join(file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def _mapped(file: Path) -> pa.Table | None:
+    """None if the file is absent or damaged: it is only a cache."""
+    try:
+        return pa.ipc.open_file(pa.memory_map(str(file))).read_all()
+    except (OSError, pa.ArrowInvalid):
+        return None
+
+
+@contextlib.contextmanager
+def _turn(lock: Path) -> Iterator[bool]:
+    """Wait for other ranks. False where the file system has no locks: each rank then writes, and the last one wins."""
+    with lock.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            alone = True
+        except OSError:
+            alone = False
+        yield alone
+
+
+def _write(file: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Table:
+    partial = file.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        with pa.OSFile(str(partial), "wb") as sink, pa.ipc.new_file(sink, schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+        table = pa.ipc.open_file(pa.memory_map(str(partial))).read_all()
+        partial.replace(file)
+        return table
+    finally:
+        partial.unlink(missing_ok=True)

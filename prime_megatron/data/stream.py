@@ -1,0 +1,111 @@
+"""An endless, stateless order of prompts: a position always gives the same one, so a cursor is all that resumes."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from jinja2 import TemplateError
+
+from prime_megatron.config.data import DataConfig
+from prime_megatron.data.dataset import Dataset
+from prime_megatron.data.layouts import Messages, Problem
+from prime_megatron.data.prompt import Prompt
+from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.errors import UserError
+
+_COUNTED_ROWS = 2000
+_SAMPLED_ROWS = 500
+_LONGEST_TOKEN_CHARACTERS = 256
+
+
+class PromptStream:
+    def __init__(self, dataset: Dataset, tokenizer: Tokenizer, config: DataConfig, seed: int | None) -> None:
+        """With no `seed`, or data.shuffle off, every epoch has the files' order."""
+        self._dataset, self._tokenizer, self._config = dataset, tokenizer, config
+        self._seed = seed if config.shuffle else None
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def at(self, position: int) -> Prompt | None:
+        """None if the prompt there is over-long."""
+        epoch, index = divmod(position, len(self))
+        return self._prompt(index if self._seed is None else int(_order(len(self), self._seed, epoch)[index]))
+
+    def count_overlong(self) -> tuple[int, int]:
+        """(over-long rows, rows looked at): all rows of a small set, and a sample of a large one."""
+        rows: Sequence[int] = range(len(self))
+        if len(self) > _COUNTED_ROWS:
+            rows = sorted(np.random.default_rng(0).choice(len(self), _SAMPLED_ROWS, replace=False).tolist())
+        return sum(self._prompt(index) is None for index in rows), len(rows)
+
+    def notes(self) -> list[str]:
+        overlong, seen = self.count_overlong()
+        limit = f"data.max_prompt_length ({self._config.max_prompt_length:,} tokens)"
+        if overlong == seen:
+            which = f"All {seen:,}" if seen == len(self) else f"All {seen:,} sampled"
+            first = render(self._dataset.problem(0)[0], self._tokenizer, self._config)
+            tokens = len(self._tokenizer.encode_prompt(first[: 1 << 20]))
+            raise UserError(f"{which} prompts are longer than {limit}. {self._dataset.place(0)} has {tokens:,} tokens.")
+        return [overlong_note(overlong, seen, len(self), self._config)] if overlong else []
+
+    def _prompt(self, index: int) -> Prompt | None:
+        problem, extra_info = self._dataset.problem(index)
+        text, limit = render(problem, self._tokenizer, self._config), self._config.max_prompt_length
+        if len(text) > limit * _LONGEST_TOKEN_CHARACTERS:
+            return None
+        ids = self._tokenizer.encode_prompt(text)
+        if len(ids) > limit:
+            return None
+        if not ids:
+            raise UserError(f"{self._dataset.place(index)}: the chat template and tokenizer give no tokens for it.")
+        assert problem.data_source is not None
+        return Prompt(
+            ids, text, problem.question, problem.data_source, problem.ground_truth, problem.ability, extra_info
+        )
+
+
+def overlong_note(overlong: int, seen: int, rows: int, config: DataConfig) -> str:
+    count = f"{overlong:,} of {rows:,}"
+    if seen < rows:
+        count = f"about {round(overlong / seen * rows):,} of {rows:,}, estimated from a sample of {seen}"
+    return f"Prompts longer than data.max_prompt_length ({config.max_prompt_length:,} tokens) are skipped: {count}."
+
+
+@functools.lru_cache(4)
+def _order(rows: int, seed: int, epoch: int) -> np.ndarray:
+    # RandomState's output is frozen across NumPy versions, so a resumed run keeps its order. Generator's is not.
+    return np.random.RandomState([seed % 2**32, (seed >> 32) % 2**32, epoch]).permutation(rows)
+
+
+def render_question(question: str, tokenizer: Tokenizer, config: DataConfig) -> str:
+    """A raw math problem as the policy sees it."""
+    return render(Problem(question), tokenizer, config)
+
+
+def messages_for(problem: Problem, config: DataConfig) -> Messages:
+    messages = problem.messages
+    if messages is None:
+        instruction = config.code_instruction if problem.ability == "code" else config.math_instruction
+        text = "\n\n".join(filter(None, [problem.question, problem.interface]))
+        if "{question}" in instruction:
+            text = instruction.replace("{question}", text)
+        elif instruction and instruction not in text:
+            text = f"{text}\n\n{instruction}"
+        messages = [{"role": "user", "content": text}]
+    if config.system_prompt is not None and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": config.system_prompt}, *messages]
+    return messages
+
+
+def render(problem: Problem, tokenizer: Tokenizer, config: DataConfig) -> str:
+    messages = messages_for(problem, config)
+    if not (config.chat_template and tokenizer.hf.chat_template):
+        return "\n\n".join(message["content"] for message in messages) + "\n"
+    try:
+        return tokenizer.hf.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, **config.template_options
+        )
+    except TemplateError as error:
+        roles = ", ".join(message["role"] for message in messages)
+        raise UserError(f"The model's chat template refuses a prompt with the roles {roles}: {error}") from error

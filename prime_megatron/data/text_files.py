@@ -1,0 +1,156 @@
+"""JSONL, JSON arrays, CSV and TSV, as (line number, the row as JSON). Each reads a piece at a time."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import IO, TextIO
+
+from pydantic_core import to_json
+
+from prime_megatron.data.rows import JSON_DECODER, column_name, preview
+from prime_megatron.errors import UserError
+
+MAX_ROW_CHARACTERS = 512 << 20
+_PIECE_CHARACTERS = 1 << 20
+_TITLE_LINES = 50
+_DELIMITERS = ",\t;|"
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+
+Rows = Iterator[tuple[int, bytes]]
+
+
+def read_text(binary: IO[bytes], name: str, suffix: str, known_columns: Collection[str]) -> Rows:
+    """`known_columns` tell a table's header from the title above it."""
+    start = binary.read(4)
+    binary.seek(0)
+    encoding = "utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    # Undecodable bytes are kept until `_encode`, which knows their line.
+    with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as file:
+        head = file.read(_PIECE_CHARACTERS).lstrip()
+        file.seek(0)
+        if "\0" in head[:1024]:
+            kind = "a spreadsheet or an archive" if start == b"PK\3\4" else "a binary file"
+            raise UserError(f"{name} is {kind}. Save it as parquet, JSONL, JSON, CSV or TSV.")
+        if not head:
+            return
+        if suffix in (".csv", ".tsv") or (suffix not in (".json", ".jsonl", ".ndjson") and head[0] not in "[{"):
+            yield from _table(file, name, known_columns)
+        elif head[0] == "[" or re.match(r"\{[ \t]*\n", head):
+            yield from _json_values(file, name)
+        else:
+            for number, line in enumerate(_lines(file, name), 1):
+                if line := line.strip().lstrip("\ufeff"):  # files joined with `cat` have marks in the middle
+                    yield number, _encode(line, name, number)
+
+
+def _lines(file: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise _too_long(name, number)
+        yield line
+
+
+def _too_long(name: str, line: int) -> UserError:
+    return UserError(f"{name}, line {line}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.")
+
+
+def _encode(text: str, name: str, line: int) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        line += text.count("\n", 0, error.start)
+        raise UserError(f"{name}, line {line}: the text is not UTF-8. Save the file with that encoding.") from error
+
+
+def _json_values(file: TextIO, name: str) -> Rows:
+    """The elements of an array, or objects that follow each other over several lines each."""
+    text, at, line, in_array = "", 0, 1, False
+    while True:
+        between = _BETWEEN_ROWS.match(text, at)
+        assert between is not None
+        line += between[0].count("\n")
+        at = between.end()
+        if at == len(text):
+            text, at = file.read(_PIECE_CHARACTERS), 0
+            if text:
+                continue
+            if in_array:
+                raise UserError(f"{name}, line {line}: the file ends before the array's closing bracket.")
+            return
+        if text[at] == ("]" if in_array else "["):
+            at, in_array = at + 1, not in_array
+            continue
+        try:
+            _, end = JSON_DECODER.raw_decode(text, at)
+        except RecursionError as error:
+            raise UserError(f"{name}, line {line}: the JSON is nested too deeply.") from error
+        except json.JSONDecodeError as error:
+            # Where a piece ends inside a row, the parser stops at the cut, or at the start of the last string.
+            cut = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
+            if len(text) - at > MAX_ROW_CHARACTERS:
+                raise _too_long(name, line) from error
+            if cut and (more := file.read(max(_PIECE_CHARACTERS, len(text) - at))):
+                text, at = text[at:] + more, 0
+                continue
+            line += text.count("\n", at, error.pos)
+            raise UserError(f"{name}, line {line}: not valid JSON ({error.msg.removesuffix(' at')}).") from error
+        yield line, _encode(text[at:end], name, line)
+        line += text.count("\n", at, end)
+        at = end
+
+
+def _table(file: TextIO, name: str, known_columns: Collection[str]) -> Rows:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    lines = _lines(file, name)
+    top = list(itertools.islice(lines, _TITLE_LINES))
+    skipped, delimiter = _find_header(top, name, known_columns)
+    reader = csv.reader(
+        itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t"
+    )
+    line = skipped + 1
+    try:
+        header = [cell.strip() for cell in next(reader)]
+        _encode("".join(header), name, line)
+        names = [column_name(cell) for cell in header]
+        if twice := [column for column in names if column in known_columns and names.count(column) > 1]:
+            raise UserError(f"{name}, line {line}: two columns are named {twice[0]!r}.")
+        line = skipped + reader.line_num + 1
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise UserError(
+                    f"{name}, line {line}: {len(cells)} cells under a header of {len(header)}. "
+                    f"A cell that holds {delimiter!r} needs double quotes around it."
+                )
+            stripped = [cell.lstrip("\ufeff").strip() for cell in cells]
+            if any(stripped) and stripped != header:  # tables joined with `cat` repeat the header
+                _encode("".join(cells), name, line)
+                yield line, to_json({key: cell or None for key, cell in itertools.zip_longest(header, cells) if key})
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{name}, line {line}: a double quote is not closed, or is not doubled inside its cell ({error})."
+        ) from error
+
+
+def _find_header(lines: list[str], name: str, known_columns: Collection[str]) -> tuple[int, str]:
+    """The first line, and the delimiter, that give the most known column names."""
+
+    def fit(candidate: tuple[int, str]) -> tuple[int, bool]:
+        cells = next(csv.reader([lines[candidate[0]]], delimiter=candidate[1], skipinitialspace=True), [])
+        return len({column_name(cell) for cell in cells}.intersection(known_columns)), len(cells) > 1
+
+    def rank(candidate: tuple[int, str]) -> tuple[int, bool, bool]:
+        known, several = fit(candidate)
+        # A lone column has no delimiter to go by. A tab leaves the commas in its questions alone.
+        return known, several, not several and candidate[1] == "\t"
+
+    best = max(itertools.product(range(len(lines)), _DELIMITERS), key=rank)
+    if not fit(best)[0]:
+        raise UserError(
+            f"{name} has no header with a known column name; it starts with {preview(lines[0].strip())}. "
+            "Name the columns `question` and `answer`, or set data.columns.question and data.columns.answer."
+        )
+    return best

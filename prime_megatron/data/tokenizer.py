@@ -1,0 +1,92 @@
+"""Text to token ids and back, the same way for rollout, training and grading."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from prime_megatron.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_LONGEST_CHARACTER_TOKENS = 8
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        folder = Path(folder)
+        self.hf: PreTrainedTokenizerBase = _load(folder)
+        self._core = self.hf.backend_tokenizer
+        # A tokenizer.json can carry the truncation and padding of whoever saved it.
+        self._core.no_truncation()
+        self._core.no_padding()
+        self._special = {index for index, token in self._core.get_added_tokens_decoder().items() if token.special}
+        self._adds_bos = self._core.encode("a").ids[:1] == [self.hf.bos_token_id] != self.encode("a")[:1]
+
+        stop_ids = {
+            self.hf.eos_token_id,
+            *_eos_ids(folder / "generation_config.json"),
+            *_eos_ids(folder / "config.json"),
+        }
+        self.stop_ids: frozenset[int] = frozenset(stop_ids - {None})
+
+    def encode(self, text: str) -> list[int]:
+        """No special tokens are added."""
+        return self._core.encode(text, add_special_tokens=False).ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Encode rendered text. It starts with one BOS if the template, the tokenizer or both add one."""
+        ids, bos = self.encode(text), self.hf.bos_token_id
+        return [bos, *ids] if self._adds_bos and ids[:1] != [bos] else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens give no text. Nor do the ids that a model's embedding has beyond the tokenizer's size."""
+        return self._core.decode(list(ids), skip_special_tokens=True)
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The text that each token adds to `decode(ids)`. A character of several tokens belongs to the last one."""
+        whole, pieces = self.decode(ids), [""] * len(ids)
+        visible = [at for at, token in enumerate(ids) if token not in self._special and self._core.id_to_token(token)]
+        # Tokens are decoded behind the previous piece's, since SentencePiece drops the space that starts a text.
+        context: list[int] = []
+        pending: list[int] = []
+        done = 0
+        for at in visible:
+            pending.append(ids[at])
+            # In a long run of invalid bytes, looking only at powers of two keeps the time linear.
+            if len(pending) > _LONGEST_CHARACTER_TOKENS and len(pending).bit_count() > 1:
+                continue
+            piece = self.decode(context + pending)[len(self.decode(context)) :]
+            if not piece.endswith("\ufffd") and whole.startswith(piece, done):
+                pieces[at] = piece
+                done += len(piece)
+                context, pending = pending, []
+        if visible:
+            pieces[visible[-1]] += whole[done:]
+        return pieces
+
+
+def _load(folder: Path) -> "PreTrainedTokenizerBase":
+    # AutoTokenizer picks a class by model type, and that class replaces the saved normaliser and pre-tokeniser with
+    # its own. tokenizer.json is what the model was trained with, so it is loaded as it is.
+    if (folder / "tokenizer.json").is_file():
+        from transformers import PreTrainedTokenizerFast as Loader
+    elif (folder / "tokenizer.model").is_file() or (folder / "vocab.json").is_file():
+        from transformers import AutoTokenizer as Loader  # type: ignore[no-redef]
+    else:
+        raise UserError(f"{folder} has no tokenizer: no tokenizer.json, tokenizer.model or vocab.json.")
+    try:
+        return Loader.from_pretrained(folder)
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
+
+
+def _eos_ids(file: Path) -> list[int | None]:
+    if not file.is_file():
+        return []
+    try:
+        ids = json.loads(file.read_bytes()).get("eos_token_id")
+    except ValueError as error:
+        raise UserError(f"{file} is not valid JSON: {error}") from error
+    return ids if isinstance(ids, list) else [ids]
