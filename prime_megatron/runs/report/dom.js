@@ -1,0 +1,92 @@
+"use strict";
+// Building blocks. Every string reaches the page through `el`, as a text node: nothing is parsed as markup.
+
+// Controls, direction overrides, invisible format characters and lone surrogates. Joiners belong to real scripts.
+const UNPRINTABLE = /(?![\n\t\u200c\u200d])[\p{Cc}\p{Cf}\p{Cs}\u2028\u2029]/gu;
+
+function printable(text) {
+  return text.replace(UNPRINTABLE, (character) => `\\u{${character.codePointAt(0).toString(16)}}`);
+}
+
+// el("p.note", "text", child, [more]); null and false are skipped.
+function el(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const node = document.createElement(tag);
+  if (classes.length) node.className = classes.join(" ");
+  for (const child of children.flat(Infinity)) {
+    if (child !== null && child !== false) node.append(child instanceof Node ? child : printable(String(child)));
+  }
+  return node;
+}
+
+function styled(node, style) {
+  Object.assign(node.style, style);
+  return node;
+}
+
+function swatch(colour) {
+  return styled(el("span.swatch"), { background: colour });
+}
+
+function table(headings, rows) {
+  const row = (tag, cells) => el("tr", cells.map((cell) => el(tag, cell)));
+  return el("div.card.scroll", el("table", row("th", headings), rows.map((cells) => row("td", cells))));
+}
+
+function select(label, options, selected, onChange) {
+  const input = el("select", options.map((option) => el("option", option)));
+  input.name = label;
+  input.selectedIndex = selected;
+  input.addEventListener("change", () => onChange(input.selectedIndex));
+  return el("label", `${label} `, input);
+}
+
+// Which run a line is about, where the page has several.
+function runPrefix(run) {
+  return run.alone ? null : [swatch(run.colour), `${run.name}: `];
+}
+
+function notes(runs, kind) {
+  const byNote = new Map();
+  for (const run of runs) for (const note of run.notes[kind]) byNote.set(note, [...(byNote.get(note) ?? []), run]);
+  return [...byNote].map(([note, about]) =>
+    el("p.note", about.length < runs.length && `${about.map((run) => run.name).join(", ")}: `, note));
+}
+
+function number(value, digits = 3) {
+  if (value === null || value === undefined) return "not finite";
+  const size = Math.abs(value);
+  if (size !== 0 && (size < 1e-3 || size >= 1e9)) return Number(value.toPrecision(digits)).toExponential();
+  if (size >= 10 ** digits) return Math.round(value).toLocaleString("en-US");
+  return String(Number(value.toPrecision(digits)));
+}
+
+function signed(value) {
+  return (value > 0 ? "+" : "") + number(value);
+}
+
+function percent(value) {
+  return `${(100 * value).toFixed(1)}%`;
+}
+
+function count(amount, noun) {
+  return `${amount.toLocaleString("en-US")} ${noun}${amount === 1 ? "" : "s"}`;
+}
+
+// `describe(event)` gives the tooltip's lines, or null for none.
+function onHover(node, describe) {
+  const tooltip = document.getElementById("tooltip");
+  node.addEventListener("pointerleave", () => (tooltip.hidden = true));
+  node.addEventListener("pointermove", (event) => {
+    const lines = describe(event);
+    tooltip.hidden = !lines;
+    if (!lines) return;
+    tooltip.replaceChildren(...lines.filter(Boolean).map((line) => el("div", line)));
+    const place = (at, size, room) => `${Math.max(4, at + 14 + size < room ? at + 14 : at - 14 - size)}px`;
+    styled(tooltip, { left: 0, top: 0 });
+    styled(tooltip, {
+      left: place(event.clientX, tooltip.offsetWidth, document.documentElement.clientWidth),
+      top: place(event.clientY, tooltip.offsetHeight, innerHeight),
+    });
+  });
+}

@@ -1,0 +1,107 @@
+// The page: an overview of the runs, then one section for each kind of record.
+
+const RUN_COLOURS = ["#2f6fe4", "#e8791a", "#16a085", "#c8459b", "#8a63e0", "#a39510", "#d9453d", "#2aa5cf"];
+const HELD_OUT = {
+  "val/acc": "Held-out accuracy",
+  "val/step_accuracy": "Held-out step accuracy",
+  "val/first_error_accuracy": "Held-out first-error accuracy",
+};
+
+function heldOut(run, metric) {
+  if (!run.held_out[metric]) return null;
+  const [[firstStep, first], [lastStep, last]] = run.held_out[metric];
+  if (firstStep === lastStep) return { value: percent(last), detail: `at step ${number(lastStep)}` };
+  const change = el(last >= first ? "span.good" : "span.bad", `${last >= first ? "+" : ""}${(100 * (last - first)).toFixed(1)} points`);
+  return { value: `${percent(first)} → ${percent(last)}`, detail: [change, `, step ${number(firstStep)} to ${number(lastStep)}`] };
+}
+
+// `train-prm` has a config of the same shape, whose algorithm it does not use.
+function method(run) {
+  return run.curves["prm/loss"] ? "PRM training" : (run.settings["algorithm.name"] ?? "").toUpperCase();
+}
+
+function singleOverview(run) {
+  const figure = (label, value, detail) => el("div.card", el("div.note", label), el("div.figure", value), el("div.note", detail));
+  const latest = (metric, label, format) => {
+    const curve = run.curves[metric];
+    return curve?.count ? figure(label, format(curve.last), `at step ${number(curve.x.at(-1))}`) : null;
+  };
+  const model = method(run) !== "PRM training" && run.settings["model.path"];
+  return [
+    el("h1", run.name),
+    el("p.muted.status", [method(run), model, run.status].filter(Boolean).join(" · ")),
+    el("div.figures",
+      Object.entries(HELD_OUT).map(([metric, label]) => {
+        const result = heldOut(run, metric);
+        return result && figure(label, result.value, result.detail);
+      }),
+      latest("reward/acc", "Training accuracy", percent),
+      latest("rollout/response_length", "Response length", (tokens) => `${number(tokens)} tokens`),
+      figure("Steps", number(run.step), `in ${run.duration}`)),
+  ];
+}
+
+function comparisonOverview(runs, redraw) {
+  const metrics = Object.keys(HELD_OUT).filter((metric) => runs.some((run) => run.held_out[metric]));
+  const rows = runs.map((run) => {
+    const box = Object.assign(el("input"), { type: "checkbox", checked: true });
+    box.addEventListener("change", () => {
+      run.hidden = !box.checked;
+      redraw();
+    });
+    return [
+      el("label", box, " ", swatch(run.colour), el("b", run.name)), method(run), number(run.step), run.duration,
+      ...metrics.map((metric) => heldOut(run, metric)?.value ?? ""), el("span.muted.status", run.status),
+    ];
+  });
+  const headings = ["Run", "Method", "Steps", "Time", ...metrics.map((metric) => HELD_OUT[metric]), "Status"];
+  return [el("h1", `${runs.length} runs`), table(headings, rows)];
+}
+
+function warningsSection(runs) {
+  const lines = runs.flatMap((run) => run.warnings.map((warning) =>
+    el("div.warning", runPrefix(run), el("b", `Step ${number(warning.step)}. `), warning.message)));
+  return lines.length ? [el("div.warnings", lines), notes(runs, "warnings")] : [];
+}
+
+function configSection(allRuns) {
+  const runs = allRuns.filter((run) => run.config);
+  const keys = [...new Set(runs.flatMap((run) => Object.keys(run.settings)))]
+    .filter((key) => key !== "run.dir" && runs.some((run) => run.settings[key] !== runs[0].settings[key]));
+  const rows = keys.map((key) => [el("code", key), ...runs.map((run) => run.settings[key] ?? "")]);
+  return [
+    keys.length > 0 && table(["Keys that differ", ...runs.map((run) => [swatch(run.colour), run.name])], rows),
+    ...runs.map((run) => el("details.card", el("summary", runPrefix(run), "config.yaml"), el("pre", run.config))),
+  ].filter(Boolean);
+}
+
+function showReport(runs) {
+  runs.forEach((run, index) => {
+    run.alone = runs.length === 1;
+    run.colour = RUN_COLOURS[index] ?? `hsl(${(index * 137.5) % 360} 55% 48%)`;
+  });
+  document.title = printable(`${runs.map((run) => run.name).join(", ")} · prime-megatron`);
+  const view = { smoothing: runs.some((run) => run.step > 60) ? 0.7 : 0, credit: "process_rewards" };
+  const builders = {
+    warnings: ["Warnings", warningsSection],
+    curves: ["Curves", curvesSection],
+    time: ["Time by phase", timeSection],
+    samples: ["Samples", samplesSection],
+    config: ["Config", configSection],
+  };
+  const body = el("div"), links = el("span.row");
+
+  function draw() {
+    const shown = runs.filter((run) => !run.hidden);
+    const sections = Object.entries(builders)
+      .map(([id, [title, build]]) => ({ id, title, content: shown.length ? build(shown, view) : [] }))
+      .filter(({ content }) => content.length);
+    links.replaceChildren(...sections.map(({ id, title }) => Object.assign(el("a", title), { href: `#${id}` })));
+    body.replaceChildren(...sections.map(({ id, title, content }) => Object.assign(el("section", el("h2", title), content), { id })));
+  }
+  document.querySelector("nav").append(links);
+  document.querySelector("main").append(el("header", runs.length > 1 ? comparisonOverview(runs, draw) : singleOverview(runs[0])), body);
+  draw();
+}
+
+showReport(JSON.parse(document.getElementById("data").textContent));

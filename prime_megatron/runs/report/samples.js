@@ -1,0 +1,161 @@
+// Sampled groups, each token coloured by the credit that it got.
+
+const CREDITS = { process_rewards: "process reward", advantages: "advantage" };
+const PREVIEW_TOKENS = 1200;  // A span for each token is slow by the hundred thousand, so the rest waits for a click.
+
+// Blue and orange can be told apart with any common colour blindness.
+function creditColour(value, scale) {
+  if (!value) return "transparent";
+  const strength = (0.62 * Math.min(1, Math.abs(value) / scale) ** 0.75).toFixed(3);
+  return value > 0 ? `rgb(40 125 245 / ${strength})` : `rgb(245 115 20 / ${strength})`;
+}
+
+// One scale for the group, so that its responses compare; a high percentile, so that one outlier does not bleach it.
+function creditScale(group, credit) {
+  const sizes = Float64Array.from(group.responses.flatMap((response) => response[credit] ?? []).filter(Boolean), Math.abs);
+  return sizes.sort()[Math.floor(0.98 * sizes.length)] ?? 1;
+}
+
+// The index in the whole response of a token that the page holds.
+function position(response, index) {
+  return index < response.cut ? index : index + response.omitted;
+}
+
+function tokenSpan(response, index, colour) {
+  const text = response.pieces[index].split(/(?=\n)/).filter(Boolean);
+  const span = el("span.token", text.map((part) => [part.startsWith("\n") && el("span.newline"), part]));
+  span.tokenIndex = index;
+  return styled(span, { background: colour(index) });
+}
+
+function stepRow(step, tokens) {
+  const fixed = (value) => (value === null ? "n/a" : value.toFixed(2));
+  if (!step) return el("div.step", el("span"), el("span"), el("span"), tokens);
+  return el("div.step",
+    el("span.muted", step.number),
+    styled(el("span.score", step.score > 0 && "+", fixed(step.score)), { background: creditColour(step.score, 1) }),
+    el("span.weight", Object.assign(el("meter"), { value: step.weight ?? 0 }), fixed(step.weight)),
+    tokens);
+}
+
+// The first `limit` tokens: one block, or a row for each step.
+function responseText(response, colour, limit) {
+  const endings = new Map(response.steps.map((step) => [step.end, step]));
+  const rows = [];
+  let tokens = el("div.tokens");
+  const endRow = (step) => {
+    if (tokens.hasChildNodes()) rows.push(response.step_count ? stepRow(step, tokens) : tokens);
+    tokens = el("div.tokens");
+  };
+  for (let index = 0; index < Math.min(limit, response.pieces.length); index++) {
+    if (response.omitted && index === response.cut) {
+      endRow(null);
+      rows.push(el("div.omitted", `${count(response.omitted, "token")} left out`));
+    }
+    tokens.append(tokenSpan(response, index, colour));
+    if (endings.has(position(response, index))) endRow(endings.get(position(response, index)));
+  }
+  endRow(null);
+  const heading = el("div.step.heading", ["step", "score", "weight"].map((name) => el("span", name)));
+  return el("div", response.step_count > 0 && heading, rows.length ? rows : el("span.muted", "An empty response."));
+}
+
+// The whole response at a glance: each column takes the colour of its strongest token.
+function creditStrip(values, scale) {
+  const canvas = Object.assign(el("canvas.strip"), { width: 600, height: 1, title: "Credit from the first token to the last" });
+  const context = canvas.getContext("2d");
+  for (let column = 0; column < canvas.width; column++) {
+    const [start, end] = [column, column + 1].map((edge) => Math.floor((edge * values.length) / canvas.width));
+    const strongest = values.slice(start, end).reduce((best, value) => (Math.abs(value) > Math.abs(best) ? value : best), 0);
+    context.fillStyle = creditColour(strongest, scale);
+    context.fillRect(column, 0, 1, 1);
+  }
+  return canvas;
+}
+
+function verdict(acc) {
+  if (acc >= 1) return el("b.good", "✓ right");
+  return acc === 0 ? el("b.bad", "✗ wrong") : el("b", `accuracy ${number(acc)}`);
+}
+
+function responseCard(response, credit, scale, graded) {
+  const values = response[credit] ?? [];
+  const colour = (index) => creditColour(values[index], scale);
+  const length = response.pieces.length + response.omitted;
+  const long = response.pieces.length > PREVIEW_TOKENS;
+  const text = responseText(response, colour, PREVIEW_TOKENS);
+  const expand = long && el("button", `Show the other ${count(response.pieces.length - PREVIEW_TOKENS, "token")}`);
+  const rewards = !response.omitted && response.process_rewards?.reduce((sum, value) => sum + value, 0);
+  const card = el("article.card.response",
+    el("div.row",
+      graded || response.acc ? verdict(response.acc) : el("b.muted", "no ground truth"),
+      el("span.muted", `score ${number(response.score)}`),
+      typeof rewards === "number" && el("span.muted", `process reward ${signed(rewards)}`),
+      el("span.muted", count(length, "token"), response.step_count > 0 && ` in ${count(response.step_count, "step")}`),
+      response.truncated && el("span.bad", "truncated")),
+    long && creditStrip(values, scale), text, expand);
+  if (long) {
+    expand.addEventListener("click", () => {
+      text.replaceWith(responseText(response, colour, Infinity));
+      expand.remove();
+    });
+  }
+  onHover(card, (event) => {
+    const index = event.target.closest(".token")?.tokenIndex;
+    if (index === undefined) return null;
+    const piece = response.pieces[index];
+    return [
+      [el("span.muted", `token ${number(position(response, index) + 1)} `),
+        piece ? el("code", JSON.stringify(piece)) : "adds no text: a stop token, or part of a character"],
+      ...Object.entries(CREDITS).map(([key, name]) => response[key] && [`${name} `, el("b", signed(response[key][index]))]),
+    ];
+  });
+  return card;
+}
+
+function samplesSection(allRuns, view) {
+  const runs = allRuns.filter((run) => run.samples.length);
+  if (!runs.length) return notes(allRuns, "samples");
+  const holder = el("div");
+  const choice = { run: 0, step: Infinity, group: 0 };
+
+  function draw() {
+    const run = runs[choice.run];
+    const stepIndex = nearest(run.samples.map((sample) => sample.step), Math.min(choice.step, run.samples.at(-1).step));
+    const sample = run.samples[stepIndex];
+    const groupIndex = Math.min(choice.group, sample.groups.length - 1);
+    const group = sample.groups[groupIndex];
+    const credits = Object.keys(CREDITS).filter((key) => key === "advantages" || group.responses.some((one) => one[key]));
+    const credit = credits.includes(view.credit) ? view.credit : credits[0];
+    const scale = creditScale(group, credit);
+    const control = (label, options, selected, choose) => select(label, options, selected, (index) => {
+      choose(index);
+      draw();
+      holder.querySelector(`select[name="${label}"]`).focus();
+    });
+    const gradient = [-1, -0.5, 0, 0.5, 1].map((share) => creditColour(share, 1)).join();
+    const cuts = [
+      sample.groups.length < sample.group_count && `${sample.groups.length} of ${count(sample.group_count, "group")}`,
+      group.responses.length < group.response_count
+        && `${group.responses.length} of this group's ${group.response_count} responses, the best and the worst among them`,
+    ].filter(Boolean);
+
+    holder.replaceChildren(el("div",
+      el("div.row",
+        !run.alone && control("Run", runs.map((one) => one.name), choice.run, (index) => (choice.run = index)),
+        control("Step", run.samples.map((one) => one.step), stepIndex, (index) => (choice.step = run.samples[index].step)),
+        control("Group", sample.groups.map((_, index) => index + 1), groupIndex, (index) => (choice.group = index)),
+        control("Colour by", credits.map((key) => CREDITS[key]), credits.indexOf(credit), (index) => (view.credit = credits[index])),
+        el("span.push.legend", `${signed(-scale)} or less`,
+          styled(el("span.scale"), { background: `linear-gradient(to right, ${gradient})` }), `${signed(scale)} or more`)),
+      el("p.note", "Best response first. Point at a token for its values.", cuts.length > 0 && ` Shown: ${cuts.join("; ")}.`),
+      notes([run], "samples"),
+      el("div.card",
+        el("div.row", el("b", "Prompt"), el("span.muted", group.data_source)),
+        el("pre.prompt", group.prompt),
+        group.ground_truth !== "" && el("pre.prompt", el("span.muted", "Ground truth: "), group.ground_truth)),
+      group.responses.map((response) => responseCard(response, credit, scale, group.ground_truth !== ""))));
+  }
+  draw();
+  return [holder];
+}

@@ -1,0 +1,99 @@
+"""Headless Chromium, driven over its DevTools pipe."""
+
+import base64
+import json
+import os
+import select
+import shutil
+import subprocess
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+FLAGS = [
+    "--headless",
+    "--remote-debugging-pipe",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--window-size=1400,1000",
+]
+
+
+class Browser:
+    """One tab. `problems` holds the open page's exceptions, policy violations and requests."""
+
+    def __init__(self, profile):
+        flags = [*FLAGS, f"--user-data-dir={profile}", *(["--no-sandbox"] if os.geteuid() == 0 else [])]
+        # Chromium reads commands from descriptor 3 and answers on 4.
+        command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", CHROMIUM, *flags]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        self._unread, self._session, self._loaded = b"", {}, False
+        self.problems = []
+        target = self.call("Target.createTarget", url="about:blank")
+        self._session = self.call("Target.attachToTarget", flatten=True, **target)
+        for domain in ("Page", "Runtime", "Log", "Network"):
+            self.call(f"{domain}.enable")
+
+    def call(self, method, **params):
+        message = {"id": 1, "method": method, "params": params, **self._session}
+        self._process.stdin.write(json.dumps(message).encode() + b"\0")
+        while "id" not in (reply := self._receive()):
+            pass
+        assert "error" not in reply, reply
+        return reply["result"]
+
+    def _receive(self):
+        while b"\0" not in self._unread:
+            assert select.select([self._process.stdout], [], [], 120)[0], "Chromium does not answer"
+            chunk = self._process.stdout.read(1 << 20)
+            assert chunk, "Chromium has exited"
+            self._unread += chunk
+        text, _, self._unread = self._unread.partition(b"\0")
+        message = json.loads(text)
+        event = message.get("method")
+        if event == "Page.loadEventFired":
+            self._loaded = True
+        elif event in ("Runtime.exceptionThrown", "Log.entryAdded", "Page.javascriptDialogOpening"):
+            self.problems.append(message)
+        elif event == "Network.requestWillBeSent":
+            url = message["params"]["request"]["url"]
+            if url != message["params"]["documentURL"]:
+                self.problems.append(url)
+        return message
+
+    def open(self, path):
+        self.problems, self._loaded = [], False
+        self.call("Page.navigate", url=path.as_uri())
+        while not self._loaded:
+            self._receive()
+
+    def evaluate(self, expression):
+        reply = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
+        assert "exceptionDetails" not in reply, reply
+        return reply["result"].get("value")
+
+    def each(self, selector, expression="node.textContent"):
+        return self.evaluate(f"[...document.querySelectorAll({json.dumps(selector)})].map(node => {expression})")
+
+    def choose(self, name, index):
+        self.each(f'select[name="{name}"]', f"(node.selectedIndex = {index}, node.dispatchEvent(new Event('change')))")
+
+    def hover(self, selector):
+        """Move the mouse to the middle of the first match, and give the tooltip's text."""
+        box = self.evaluate(
+            f"(node => (node.scrollIntoView({{block: 'center'}}), node.getClientRects()[0].toJSON()))"
+            f"(document.querySelector({json.dumps(selector)}))"
+        )
+        x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+        self.call("Input.dispatchMouseEvent", type="mouseMoved", x=x, y=y)
+        return self.evaluate("document.getElementById('tooltip').innerText")
+
+    def screenshot(self, path):
+        path.write_bytes(base64.b64decode(self.call("Page.captureScreenshot")["data"]))
+
+    def close(self):
+        self._process.terminate()
+        self._process.communicate()
