@@ -36,12 +36,19 @@ class Deadline:
         self._pids = pids
         self._start = time.monotonic()
         self._queued_before: float | None = None
+        self._excused = 0.0
+
+    @property
+    def wall_seconds(self) -> float:
+        return time.monotonic() - self._start
+
+    def seconds_used(self) -> float:
+        return self.wall_seconds - self._excused
 
     def passed(self) -> bool:
         """To be polled. The kernel's counters are first read at the first poll, which quick work never reaches."""
-        elapsed = time.monotonic() - self._start
         queued = sum(map(_seconds_queued, self._pids))
         if self._queued_before is None:
             self._queued_before = queued
-        excused = max(0.0, queued - self._queued_before)
-        return elapsed - excused > self._seconds or elapsed > MAX_STRETCH * self._seconds
+        self._excused = max(self._excused, queued - self._queued_before)
+        return self.seconds_used() > self._seconds or self.wall_seconds > MAX_STRETCH * self._seconds

@@ -1,0 +1,69 @@
+"""Which isolation works on this machine, found by running a program in it."""
+
+import sys
+from functools import cache
+
+from prime_megatron.errors import UserError
+from prime_megatron.rewards.sandbox.inside.confine import landlock_version
+from prime_megatron.rewards.sandbox.runner import Limits, Sandbox, SandboxError
+
+_TIERS = ("bubblewrap", "seccomp")
+_PROBE_LIMITS = Limits(test_seconds=60, script_seconds=60, memory_bytes=2**30, output_bytes=2**20, threads=4)
+_PROBE = """
+import _socket
+try:
+    _socket.socket()
+except OSError:
+    print("confined")
+"""
+
+
+@cache
+def why_unavailable(tier: str) -> str | None:
+    if sys.platform != "linux":
+        return "it needs Linux"
+    try:
+        with Sandbox(tier, _PROBE_LIMITS) as sandbox:
+            outcome = sandbox.run_program(_PROBE, "")
+    except SandboxError as error:
+        return str(error)
+    return None if outcome.output == "confined\n" else "a trial program failed, or was not confined"
+
+
+def choose_tier(wanted: str) -> str:
+    """The tier that `reward.sandbox` resolves to. `none` is never a fallback."""
+    if sys.platform != "linux":
+        raise UserError("code tasks need Linux, where generated programs can be confined; math tasks work here")
+    if wanted == "none":
+        return wanted
+    candidates = _TIERS if wanted == "auto" else (wanted,)
+    for tier in candidates:
+        if why_unavailable(tier) is None:
+            return tier
+    reasons = "; ".join(f"{tier}: {why_unavailable(tier)}" for tier in candidates)
+    raise UserError(
+        f"code tasks need a sandbox, and none works here ({reasons}). Install bubblewrap and libseccomp, or set "
+        "reward.sandbox=none to accept that generated code runs with your files and your network"
+    )
+
+
+def describe_tier(tier: str) -> str:
+    limits = "limits on time, memory and output"
+    if tier == "none":
+        return f"NO isolation: programs can use your files and your network; only {limits}"
+    if tier == "bubblewrap":
+        files = "sees only Python and system libraries, writes only to a scratch folder"
+    elif landlock_version():
+        files = "with Landlock: reads only Python and system libraries, writes only to a scratch folder"
+    else:
+        files = "writes no files, but CAN READ your files, as this kernel has no Landlock"
+    return f"{files}; no network, no other processes, an empty environment; {limits}"
+
+
+def sandbox_report() -> tuple[str, str]:
+    """The tier that `reward.sandbox: auto` gives here and what it guards, or `none` and why."""
+    try:
+        tier = choose_tier("auto")
+    except UserError as error:
+        return "none", str(error)
+    return tier, describe_tier(tier)
