@@ -11,11 +11,13 @@ HISTORY_STEPS = 55
 
 # A cliff: the median of the last few steps against that of the steps before, so that one odd batch is none.
 CLIFF_STEPS = 5
+CLIFF_BASELINE_STEPS = 2  # at least
 LEARNING_GAIN = 0.05  # Answers that grow short and sure while accuracy gains this much are being learned.
 SOLVED_ACCURACY = 0.9  # Above this, accuracy has no room to show a gain.
 
 # Reward hacking: the mean of the last steps against that of the steps before.
 HACKING_STEPS = 15
+HACKING_BASELINE_STEPS = 5  # at least
 HACKING_ACCURACY_FALL = 0.1
 # In standard errors. The test is repeated at every step of a long run, so the usual 2 or 3 would cry wolf.
 ACCURACY_SIGNIFICANCE = 5.0
@@ -35,7 +37,7 @@ _CLIFFS = (
         "rollout/response_length",
         "response length",
         0.3,
-        "Read the latest samples in the report: a reward may favour short or empty answers.",
+        "A reward may favour short or empty answers: read the latest samples.",
     ),
     _Cliff(
         "prm/steps_per_response",
@@ -90,12 +92,13 @@ class CollapseDetector:
     def _check_cliff(self, cliff: _Cliff) -> str | None:
         history = list(self._history[cliff.metric])
         before, recent = history[:-CLIFF_STEPS], history[-CLIFF_STEPS:]
-        if len(before) < CLIFF_STEPS:
+        if len(before) < CLIFF_BASELINE_STEPS:
             return None
         was, now = median(value for value, _ in before), median(value for value, _ in recent)
         if self._in_episode(cliff.metric, now) or was <= 0 or now >= cliff.fraction * was:
             return None
-        accuracy_before = [accuracy for _, accuracy in before if accuracy is not None]
+        # Only steps at the old level count: later ones may already hold the gain that came with the fall.
+        accuracy_before = [accuracy for value, accuracy in before if accuracy is not None and value >= was]
         accuracy_now = [accuracy for _, accuracy in recent if accuracy is not None]
         if accuracy_before and accuracy_now:
             learning = min(median(accuracy_before) + LEARNING_GAIN, SOLVED_ACCURACY)
@@ -107,7 +110,7 @@ class CollapseDetector:
     def _check_hacking(self) -> str | None:
         rewards = [reward for reward, _ in self._history["process"]]
         accuracies = [accuracy for _, accuracy in self._history["process"] if accuracy is not None]
-        if len(rewards) < HACKING_STEPS + CLIFF_STEPS:
+        if len(rewards) < HACKING_STEPS + HACKING_BASELINE_STEPS:
             return None
         was, now, accuracy_error = _shift(accuracies)
         if self._in_episode("process", now):

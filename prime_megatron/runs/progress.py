@@ -80,12 +80,12 @@ class Display:
         self._task = self._bar.add_task("", completed=step, total=total_steps, status="")
 
     def say(self, message: str, style: str = "") -> None:
-        text = "\n".join(printable(line) for line in message.split("\n"))
         encoding = self._console.encoding
-        self._console.print(Text(text.encode(encoding, "backslashreplace").decode(encoding), style))
+        self._console.print(Text(printable(message).encode(encoding, "backslashreplace").decode(encoding), style))
 
     def phase(self, name: str) -> None:
-        self._update(description=printable(name))
+        self._bar.update(self._task, description=printable(name))
+        self._show_bar()
 
     def show_step(self, record: Record) -> None:
         step, now = record["step"], time.monotonic()
@@ -106,15 +106,15 @@ class Display:
             return
         if held_out:
             self.say("  ".join([counter, *held_out]))
-        self._update(completed=step, status="  ".join(headline + left))
+        self._bar.update(self._task, completed=step, status="  ".join(headline + left))
+        self._show_bar()
 
     def close(self) -> None:
         """Remove the bar and give the cursor back."""
         if self._bar.live.is_started:
             self._bar.stop()
 
-    def _update(self, description: str | None = None, completed: int | None = None, **fields: str) -> None:
-        self._bar.update(self._task, description=description, completed=completed, **fields)  # type: ignore[arg-type]
+    def _show_bar(self) -> None:
         if self._console.is_interactive and not self._bar.live.is_started:
             self._bar.start()
             # A rank that is killed cannot restore a hidden cursor.

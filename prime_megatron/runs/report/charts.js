@@ -92,7 +92,7 @@ function chart(metric, title, runs, smoothing) {
   const format = share ? percent : number;
   const values = lines.flatMap((line) => (line.low ? [...line.low, ...line.high] : line.y));
   const lastStep = Math.max(1, ...runs.map((run) => run.step));
-  const levels = values.length ? ticks(Math.min(...values), Math.max(...values), 4) : [0, 1];
+  const levels = values.length ? ticks(Math.min(...values), Math.max(...values), 5) : [0, 1];
   const x = (step) => +(PLOT.left + (step / lastStep) * (PLOT.right - PLOT.left)).toFixed(1);
   const y = (value) =>
     +(PLOT.bottom - ((value - levels[0]) / (levels.at(-1) - levels[0])) * (PLOT.bottom - PLOT.top)).toFixed(1);

@@ -16,11 +16,12 @@ from prime_megatron.runs.report.encoding import to_json
 from prime_megatron.runs.report.excerpts import describe_samples, shorten
 
 MAX_RUNS = 32
-# Shared by all the runs of a page. With the configs, the page stays under 10 MB.
+# Shared by all the runs of a page. With them the page stays under 10 MB.
 _CURVES_BYTES = 2_500_000
-_SAMPLES_BYTES = 5_500_000
+_SAMPLES_BYTES = 5_200_000
 _WARNINGS_BYTES = 300_000
-_MAX_CONFIG_CHARACTERS = 20_000
+_CONFIG_BYTES = 1_000_000
+_MAX_CONFIG_CHARACTERS = 100_000
 _MAX_MESSAGE_CHARACTERS = 1_000
 _CONFIG_FILE = "config.yaml"
 
@@ -51,7 +52,6 @@ def _describe(folder: Path, name: str, run_count: int) -> dict[str, Any]:
     described_curves, curve_notes = curves.describe(_CURVES_BYTES // run_count)
     samples, sample_notes = describe_samples(folder, _SAMPLES_BYTES // run_count)
     warnings, warning_notes = _warnings(folder, _WARNINGS_BYTES // run_count)
-    config = _read(folder / _CONFIG_FILE, _MAX_CONFIG_CHARACTERS)
     return {
         "name": name,
         "status": _read(folder / OUTCOME_FILE, _MAX_MESSAGE_CHARACTERS).strip() or _unfinished(folder),
@@ -61,8 +61,7 @@ def _describe(folder: Path, name: str, run_count: int) -> dict[str, Any]:
         "curves": described_curves,
         "samples": samples,
         "warnings": warnings,
-        "config": config,
-        "settings": _settings(config),
+        **_config(folder, _CONFIG_BYTES // run_count),
         "notes": {"curves": curve_notes, "samples": sample_notes, "warnings": warning_notes},
     }
 
@@ -90,6 +89,14 @@ def _warnings(folder: Path, budget_bytes: int) -> tuple[list[dict[str, Any]], li
             kept.append(warning)
     notes = [f"The first {len(kept):,} of {count:,} warnings are shown; {WARNINGS_FILE} has them all."]
     return kept, notes if len(kept) < count else []
+
+
+def _config(folder: Path, budget_bytes: int) -> dict[str, Any]:
+    text = _read(folder / _CONFIG_FILE, _MAX_CONFIG_CHARACTERS)
+    whole = {"config": text, "settings": _settings(text)}
+    if len(to_json(whole)) <= budget_bytes:
+        return whole
+    return {"config": shorten(text, budget_bytes // 12), "settings": {}}  # An escaped character takes up to 12 bytes.
 
 
 def _settings(config: str) -> dict[str, str]:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from prime_megatron.runs.metrics import Record, finite
+from prime_megatron.runs.report.encoding import to_json
 
 MAX_CURVES = 400
 _MAX_NAME_CHARACTERS = 200
 _MAX_POINTS = 1_500
-_POINT_BYTES = 32  # a step, a mean, and half of a range
+_POINT_BYTES = 32  # a step and a value, with room to spare
 _MAX_GAPS = 20
 
 
@@ -35,12 +36,17 @@ class Curves:
         """The curves by metric name, and notes on what was thinned."""
         # Per-source curves (reward/acc/SOURCE) are the first to go, as there can be any number of them.
         names = sorted(self._curves, key=lambda name: name.count("/"))
-        names = [name for name in names if len(name) <= _MAX_NAME_CHARACTERS][: min(MAX_CURVES, budget_bytes // 1_000)]
-        points = max(10, min(_MAX_POINTS, budget_bytes // (_POINT_BYTES * max(1, len(names)))))
-        curves = {name: _describe(*self._curves[name], points) for name in names}
+        names = [name for name in names if len(name) <= _MAX_NAME_CHARACTERS][:MAX_CURVES]
+        points = max(40, min(_MAX_POINTS, budget_bytes // (_POINT_BYTES * max(1, len(names)))))
+        curves = {}
+        for name in names:
+            curve = _describe(*self._curves[name], points)
+            budget_bytes -= len(to_json({name: curve}))
+            if budget_bytes >= 0:
+                curves[name] = curve
         notes = []
-        if len(names) < len(self._curves):
-            notes.append(f"{len(names)} of {len(self._curves)} metrics are shown.")
+        if len(curves) < len(self._curves):
+            notes.append(f"{len(curves)} of {len(self._curves)} metrics are shown.")
         if (span := max((curve["span"] for curve in curves.values()), default=1)) > 1:
             notes.append(
                 f"Long curves are thinned: a point is the mean of up to {span} steps, "

@@ -81,7 +81,7 @@ function showReport(runs) {
     run.colour = RUN_COLOURS[index] ?? `hsl(${(index * 137.5) % 360} 55% 48%)`;
   });
   document.title = printable(`${runs.map((run) => run.name).join(", ")} · prime-megatron`);
-  const view = { smoothing: runs.some((run) => run.step > 60) ? 0.7 : 0, credit: "process_rewards" };
+  const view = { smoothing: runs.some((run) => run.step > 60) ? 0.7 : 0, credit: null };
   const builders = {
     warnings: ["Warnings", warningsSection],
     curves: ["Curves", curvesSection],

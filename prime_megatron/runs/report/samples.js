@@ -126,7 +126,9 @@ function samplesSection(allRuns, view) {
     const groupIndex = Math.min(choice.group, sample.groups.length - 1);
     const group = sample.groups[groupIndex];
     const credits = Object.keys(CREDITS).filter((key) => key === "advantages" || group.responses.some((one) => one[key]));
-    const credit = credits.includes(view.credit) ? view.credit : credits[0];
+    // A step PRM rewards one token a step, and its scores have a column of their own.
+    const usual = group.responses.some((one) => one.step_count) ? "advantages" : credits[0];
+    const credit = credits.includes(view.credit) ? view.credit : usual;
     const scale = creditScale(group, credit);
     const control = (label, options, selected, choose) => select(label, options, selected, (index) => {
       choose(index);
