@@ -13,8 +13,9 @@ class KernelsConfig(Section):
 
     layers: Literal["auto", "transformer_engine", "local"] = "auto"
     """Megatron's layer spec. `auto`: TransformerEngine's on a GPU that has it. Checkpoints work with either."""
-    attention: Literal["auto", "flash", "cpu", "torch"] = "auto"
-    """Attention over a pack, in the local layers. `flash`: one variable-length call (GPU, bfloat16)."""
+    attention: Literal["auto", "cudnn", "flash", "cpu", "torch"] = "auto"
+    """Attention over a pack, in the local layers. `flash`: one variable-length call (GPU, bfloat16). `cudnn`: the
+    same, but cuDNN for packs of a few long sequences (Hopper or newer)."""
     log_probs: Literal["auto", "triton", "transformer_engine", "cpu", "torch"] = "auto"
     """Log-probs and entropy in the chunked head. `transformer_engine` is its fused cross-entropy (2.19 or newer)."""
     step_weights: Literal["auto", "triton", "transformer_engine", "torch"] = "auto"

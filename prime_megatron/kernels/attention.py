@@ -1,45 +1,91 @@
 """Causal attention over a pack of sequences, some of which continue a shared prompt."""
 
-from dataclasses import dataclass
-from itertools import accumulate
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from prime_megatron.kernels.segments import Segments
 
-@dataclass(frozen=True)
-class Segments:
-    """A pack's tokens as consecutive segments. Each attends causally to itself, and wholly to its prefix."""
+__all__ = ["Segments", "packed_attention"]
 
-    query_lengths: tuple[int, ...]
-    prefixes: tuple[tuple[int, int], ...]  # (start, length) in the pack; length 0 for none
-    device: torch.device
-
-    @classmethod
-    def build(cls, query_lengths: list[int], prefixes: list[tuple[int, int]], device: torch.device) -> "Segments":
-        if len(query_lengths) != len(prefixes) or min(query_lengths, default=0) < 1:
-            raise ValueError("a pack needs at least one segment, each with a token or more and one prefix")
-        return cls(tuple(query_lengths), tuple(prefixes), device)
-
-    @property
-    def starts(self) -> list[int]:
-        return [0, *accumulate(self.query_lengths[:-1])]
+# cuDNN's time for a pair of tokens as a share of FlashAttention 2's, and what one more call costs, in such pairs.
+_CUDNN_PAIR_COST = 0.6
+_CUDNN_CALL_COST = 2000**2
 
 
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, *, scale: float, backend: str) -> Tensor:
     """q [T, heads, D], k and v [T, kv_heads, D] -> [T, heads, D]."""
+    if backend == "cpu":
+        from prime_megatron.kernels.cpu.attention import BlockedAttention
+
+        return BlockedAttention.apply(q, k, v, segments, scale, torch.is_grad_enabled())
+    if backend == "cudnn" and _cudnn_pays(segments):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return _square(q, k, v, segments, scale)
+    return {"torch": _masked, "flash": _flash, "cudnn": _flash}[backend](q, k, v, segments, scale)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """One sequence, tokens first. Causal when there is no mask."""
+    q, k, v = (x.unsqueeze(0).transpose(1, 2) for x in (q, k, v))
+    output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    return output.transpose(1, 2).squeeze(0)
+
+
+def _masked(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
     outputs = []
-    for start, length, (first, shared) in zip(segments.starts, segments.query_lengths, segments.prefixes, strict=True):
-        own, prefix = slice(start, start + length), slice(first, first + shared)
-        inputs = q[own], torch.cat([k[prefix], k[own]]), torch.cat([v[prefix], v[own]])
-        mask = q.new_ones(length, shared + length, dtype=torch.bool).tril(shared) if shared else None
-        output = F.scaled_dot_product_attention(
-            *(x.transpose(0, 1)[None] for x in inputs),
-            attn_mask=mask,
-            is_causal=not shared,
-            scale=scale,
-            enable_gqa=True,
-        )
-        outputs.append(output[0].transpose(0, 1))
+    for prefix, own in segments.spans:
+        queries, keys, values = q[own], torch.cat([k[prefix], k[own]]), torch.cat([v[prefix], v[own]])
+        shared = len(keys) - len(queries)
+        mask = q.new_ones(len(queries), len(keys), dtype=torch.bool).tril(shared) if shared else None
+        outputs.append(_attend(queries, keys, values, mask, scale))
     return torch.cat(outputs)
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
+    """One call. Its causal mask ends at the last key, so a prefix copied in front of a segment's keys is seen whole."""
+    if (index := segments.key_index) is not None:
+        # Unlike index_select's, embedding's backward pass sums the copies in fp32, and in a fixed order.
+        k, v = (F.embedding(index, x.flatten(1)).unflatten(1, x.shape[1:]) for x in (k, v))
+    longest = max(segments.query_lengths), max(segments.key_lengths)
+    return torch.ops.aten._flash_attention_forward(q, k, v, *segments.offsets, *longest, 0.0, True, False, scale=scale)[
+        0
+    ]
+
+
+def _padded(length: int) -> int:
+    """cuDNN builds a plan for each new length, so there are only a few in every doubling."""
+    step = max(1 << length.bit_length() >> 4, 512)
+    return -(-length // step) * step
+
+
+def _cudnn_pays(segments: Segments) -> bool:
+    flash = sum(keys**2 - shared**2 for keys, (_, shared) in zip(segments.key_lengths, segments.prefixes, strict=True))
+    return sum(_CUDNN_PAIR_COST * _padded(keys) ** 2 + _CUDNN_CALL_COST for keys in segments.key_lengths) < flash
+
+
+def _square(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
+    """Each segment as an ordinary causal sequence of prefix, own tokens and padding.
+
+    For a few long segments only. Torch's variable-length cuDNN call is no use: it builds its plan every time.
+    """
+    # One split, because the backward pass of every slice would fill a whole pack with zeros.
+    cuts = sorted({edge for spans in segments.spans for span in spans for edge in (span.start, span.stop)})
+    place = {cut: number for number, cut in enumerate(cuts)}
+    pieces = [x.split([stop - start for start, stop in pairwise(cuts)]) if len(cuts) > 2 else (x,) for x in (q, k, v)]
+    outputs = []
+    for spans, length, own in zip(segments.spans, segments.key_lengths, segments.query_lengths, strict=True):
+        numbers = [number for span in spans for number in range(place[span.start], place[span.stop])]
+        queries, keys, values = (_join([split[n] for n in numbers], _padded(length) - length) for split in pieces)
+        output = _attend(queries, keys, values, None, scale)
+        outputs.append(output if len(output) == own else output[length - own : length])
+    return _join(outputs, 0)
+
+
+def _join(pieces: list[Tensor], padding: int) -> Tensor:
+    if padding:
+        pieces = [*pieces, pieces[0].new_zeros(padding, *pieces[0].shape[1:])]
+    return pieces[0].contiguous() if len(pieces) == 1 else torch.cat(pieces)

@@ -15,7 +15,7 @@ _OLDEST_TRANSFORMER_ENGINE = (2, 19)
 # What "auto" tries, fastest first. The last of each runs anywhere.
 _PREFERENCES = {
     "layers": ("transformer_engine", "local"),
-    "attention": ("flash", "cpu", "torch"),
+    "attention": ("cudnn", "flash", "cpu", "torch"),
     "log_probs": ("triton", "cpu", "torch"),
     "step_weights": ("triton", "torch"),
     "elementwise": ("triton", "cpu", "torch"),
@@ -64,7 +64,8 @@ def _unmet_need(backend: str, device: torch.device, dtype: torch.dtype) -> str |
         return None if _has_transformer_engine() else "TransformerEngine 2.19 or newer"
     if dtype == torch.float32:
         return "model.dtype=bfloat16"
-    return None if torch.cuda.get_device_capability(device) >= (8, 0) else "an Ampere GPU or a newer one"
+    capability, name = ((9, 0), "a Hopper") if backend == "cudnn" else ((8, 0), "an Ampere")
+    return None if torch.cuda.get_device_capability(device) >= capability else f"{name} GPU or a newer one"
 
 
 def _installed(module: str) -> bool:

@@ -1,4 +1,12 @@
-"""The parts of a layer that are not matrix products: RoPE, SwiGLU and RMSNorm."""
+"""The parts of a layer that are not matrix products: RoPE, SwiGLU and RMSNorm.
+
+A fused backend is a module of plain forward and backward functions. Only their inputs are saved in between.
+"""
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -7,6 +15,8 @@ from torch import Tensor
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, backend: str) -> Tensor:
     """RoPE that pairs the two halves of a head. x [T, heads, D]; cos and sin fp32 [T, D/2]."""
+    if backend != "torch":
+        return _Rotate.apply(x, cos, sin, _fused(backend))
     first, second = x.float().chunk(2, -1)
     cos, sin = cos[:, None], sin[:, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
@@ -14,10 +24,55 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, backend: str) -> Tensor:
 
 def swiglu(x: Tensor, *, backend: str) -> Tensor:
     """[..., 2F] (gate, then up) -> [..., F]."""
+    if backend != "torch":
+        return _SwiGlu.apply(x, _fused(backend))
     gate, up = x.chunk(2, -1)
     return F.silu(gate) * up
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, backend: str) -> Tensor:
     """Over the last dimension, with statistics in fp32."""
+    if backend != "torch":
+        return _RmsNorm.apply(x, weight, eps, _fused(backend))
     return F.rms_norm(x, weight.shape, weight, eps)
+
+
+@cache
+def _fused(backend: str) -> ModuleType:
+    return import_module(f"{__package__}.{backend}.elementwise")
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, fused: ModuleType) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.fused = fused
+        return fused.rotate(x, cos, sin, 1.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.fused.rotate(grad, *ctx.saved_tensors, -1.0), None, None, None
+
+
+class _SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, fused: ModuleType) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.fused = fused
+        return fused.swiglu(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.fused.swiglu_backward(*ctx.saved_tensors, grad), None
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, fused: ModuleType) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps, ctx.fused = eps, fused
+        return fused.rms_norm(x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.fused.rms_norm_backward(*ctx.saved_tensors, ctx.eps, grad), None, None

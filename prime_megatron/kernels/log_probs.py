@@ -2,15 +2,18 @@
 
 Logits exist one *panel* at a time: every token, against a slice of this rank's vocabulary. Slicing the vocabulary
 and not the tokens makes each row of the weight gradient one matrix product, so nothing is summed in 16 bits.
-A backend supplies the two things done to a panel: `summarise` and `differentiate`.
+A backend supplies the two things done to a panel: `summarise` and `differentiate` of softmax.py.
 """
 
-from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from prime_megatron.kernels import softmax
 
 _PANEL_ENTRIES = {"cpu": 1 << 21, "cuda": 1 << 27}
 # Panels up to this size in all wait for the backward pass; the rest are computed again.
@@ -40,36 +43,23 @@ def token_log_probs(
         group = None
     first = 0 if group is None else group.rank() * len(weight)
     real_rows = min(max(vocab_size - first, 0), len(weight))
-    keep = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    log_probs, entropies = _PanelHead.apply(
-        hidden, weight, targets - first, real_rows, 1 / temperature, group, backend, entropy, keep
-    )
+    options = real_rows, 1 / temperature, group, entropy
+    if backend == "transformer_engine":
+        from prime_megatron.kernels.transformer_engine.log_probs import CrossEntropyHead
+
+        log_probs, entropies = CrossEntropyHead.apply(hidden, weight, targets, *options)
+    else:
+        kernels = softmax if backend == "torch" else import_module(f"{__package__}.{backend}.softmax")
+        keep = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+        log_probs, entropies = _PanelHead.apply(hidden, weight, targets - first, *options, kernels, keep)
     return log_probs, None if entropy == "none" else entropies
 
 
-def summarise(logits: Tensor, scale: float, entropy: bool) -> Tensor:
-    """With z = scale * logits and d = z - max z, by row: max z, sum of exp d, and sum of d exp d (or 0). [3, M]"""
-    scaled = logits.float() * scale
-    peak = scaled.amax(-1)
-    shifted = scaled - peak[:, None]
-    mass = shifted.exp()
-    return torch.stack([peak, mass.sum(-1), (mass * shifted).sum(-1) if entropy else torch.zeros_like(peak)])
-
-
-def differentiate(logits: Tensor, scale: float, log_total: Tensor, offset: Tensor, slope: Tensor | None) -> None:
-    """Overwrites `logits` with p * (offset + slope * log p), where log p = scale * logits - log_total."""
-    log_p = logits.float() * scale - log_total[:, None]
-    factor = offset[:, None] if slope is None else offset[:, None] + slope[:, None] * log_p
-    logits.copy_(log_p.exp() * factor)
-
-
-def _panel_kernels(backend: str) -> tuple[Callable[..., Tensor], Callable[..., None]]:
-    return summarise, differentiate
-
-
 def _panels(hidden: Tensor, real_rows: int) -> list[slice]:
-    width = max(_PANEL_ENTRIES[hidden.device.type] // max(len(hidden), 1) // 256, 1) * 256
-    return [slice(start, min(start + width, real_rows)) for start in range(0, real_rows if len(hidden) else 0, width)]
+    if len(hidden) == 0:
+        return []
+    width = max(_PANEL_ENTRIES[hidden.device.type] // len(hidden) // 256, 1) * 256
+    return [slice(start, min(start + width, real_rows)) for start in range(0, real_rows, width)]
 
 
 def _locate(targets: Tensor, panel: slice) -> tuple[Tensor, Tensor]:
@@ -78,49 +68,37 @@ def _locate(targets: Tensor, panel: slice) -> tuple[Tensor, Tensor]:
     return (nearest - panel.start)[:, None], nearest == targets
 
 
-def _merge(summaries: Tensor) -> Tensor:
-    """Summaries of disjoint parts of the vocabulary [parts, 3, M] -> the summary of their union."""
-    peaks, masses, moments = summaries.unbind(1)
-    peak = peaks.amax(0)
-    shift = peaks - peak
-    return torch.stack([peak, (masses * shift.exp()).sum(0), ((moments + masses * shift) * shift.exp()).sum(0)])
-
-
 class _PanelHead(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
-        targets: Tensor,
+        targets: Tensor,  # counted from this rank's first row
         real_rows: int,
         scale: float,
         group: dist.ProcessGroup | None,
-        backend: str,
         entropy: str,
+        kernels: ModuleType,
         keep: bool,
     ) -> tuple[Tensor, Tensor]:
-        summarise_panel, ctx.differentiate = _panel_kernels(backend)
         ctx.kept, room = {}, _KEPT_BYTES if keep else 0
-        nothing = hidden.new_zeros(3, len(hidden), dtype=torch.float32)  # all that a shard of pure padding has
-        nothing[0] = -1e30
-        summary, picked = nothing, torch.zeros_like(nothing[0])
+        summaries = [softmax.empty_summary(len(hidden), hidden.device)]  # all that a shard of pure padding has
+        picked = torch.zeros_like(targets, dtype=torch.float32)
         for panel in _panels(hidden, real_rows):
             logits = hidden @ weight[panel].T
-            summary = _merge(torch.stack([summary, summarise_panel(logits, scale, entropy != "none")]))
+            summaries.append(kernels.summarise(logits, scale, entropy != "none"))
+            if len(summaries) == 32:  # many tokens mean many panels: their summaries must not add up
+                summaries = [softmax.merge(torch.stack(summaries))]
             columns, here = _locate(targets, panel)
             picked = torch.where(here, logits.gather(1, columns)[:, 0], picked)
             if (room := room - logits.nbytes) >= 0:
                 ctx.kept[panel.start] = logits
-        if group is not None and len(hidden):
-            mine = torch.cat([summary, picked[None]])
-            ranks = mine.new_empty(group.size(), *mine.shape)
-            dist.all_gather_into_tensor(ranks.view(-1), mine.view(-1), group=group)
-            summary, picked = _merge(ranks[:, :3]), ranks[:, 3].sum(0)
-        peak, mass, moment = summary
-        log_probs, entropies = picked * scale - peak - mass.log(), mass.log() - moment / mass
-        ctx.save_for_backward(hidden, weight, targets, peak + mass.log(), log_probs, entropies)
-        ctx.real_rows, ctx.scale, ctx.entropy = real_rows, scale, entropy
+        ranks = softmax.from_every_rank(torch.cat([softmax.merge(torch.stack(summaries)), picked[None]]), group)
+        log_total, entropies = softmax.log_total_and_entropy(softmax.merge(ranks[:, :3]))
+        log_probs = ranks[:, 3].sum(0) * scale - log_total
+        ctx.save_for_backward(hidden, weight, targets, log_total, log_probs, entropies)
+        ctx.real_rows, ctx.scale, ctx.entropy, ctx.kernels = real_rows, scale, entropy, kernels
         if entropy != "gradient":
             ctx.mark_non_differentiable(entropies)
         return log_probs, entropies
@@ -140,7 +118,7 @@ class _PanelHead(torch.autograd.Function):
         grad_weight[ctx.real_rows if len(hidden) else 0 :] = 0
         for panel in _panels(hidden, ctx.real_rows):
             grad = ctx.kept.pop(panel.start) if panel.start in ctx.kept else hidden @ weight[panel].T
-            ctx.differentiate(grad, ctx.scale, log_total, offset, slope)
+            ctx.kernels.differentiate(grad, ctx.scale, log_total, offset, slope)
             columns, here = _locate(targets, panel)
             grad.scatter_(1, columns, torch.where(here[:, None], at_target, grad.gather(1, columns)))
             grad_hidden += grad @ weight[panel]

@@ -1,0 +1,1 @@
+"""Wrappers of TransformerEngine kernels. Only a backend named `transformer_engine` imports them."""

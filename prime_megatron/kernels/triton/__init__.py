@@ -1,0 +1,1 @@
+"""Our Triton kernels. Only a backend named `triton` imports them."""

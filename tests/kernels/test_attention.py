@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from prime_megatron.kernels import attention
+from prime_megatron.kernels.attention import Segments
+from tests.kernels import cases
+
+CPU = torch.device("cpu")
+
+
+@cases.DTYPES
+@pytest.mark.parametrize("pack", cases.PACKS)
+@pytest.mark.parametrize("backend", ["torch", "cpu"])
+def test_a_pack_equals_dense_masked_attention(backend, pack, dtype):
+    cases.check_attention(backend, *cases.PACKS[pack], dtype=dtype)
+
+
+@pytest.mark.parametrize("heads", [(2, 2, 2), (2, 1, 1)])
+def test_long_segments_recompute_their_probabilities(heads):
+    cases.check_attention("cpu", [300, 400, 20], [(0, 0), (0, 300), (0, 300)], heads=heads)
+
+
+@pytest.mark.parametrize("pack", [*cases.PACKS.values(), ([512], [(0, 0)])])
+def test_the_padded_layout_for_cudnn_changes_nothing(pack, monkeypatch):
+    monkeypatch.setattr(cases, "packed_attention", lambda *args, scale, backend: attention._square(*args, scale))
+    cases.check_attention("cudnn", *pack, heads=(2, 1, 1))
+
+
+def test_cudnn_gets_long_sequences_in_few_sizes():
+    assert attention._cudnn_pays(Segments.build([16384], [(0, 0)], CPU))
+    assert not attention._cudnn_pays(Segments.build([512] * 32, [(0, 0)] * 32, CPU))
+    assert not attention._cudnn_pays(Segments.build([8000] + [100] * 8, [(0, 0)] + [(0, 8000)] * 8, CPU))
+    assert len({attention._padded(length) for length in range(1, 32769)}) == 32
+
+
+def test_gathered_keys_put_the_prefix_first():
+    segments = Segments.build([2, 1, 2], [(0, 0), (0, 2), (0, 2)], CPU)
+    assert segments.key_index.tolist() == [0, 1, 0, 1, 2, 0, 1, 3, 4]
+    assert [offsets.tolist() for offsets in segments.offsets] == [[0, 2, 3, 5], [0, 2, 5, 9]]
+    assert Segments.build([2, 1], [(0, 0), (2, 0)], CPU).key_index is None
+
+
+@pytest.mark.parametrize("pack", [([], []), ([3, 0], [(0, 0)] * 2), ([3], []), ([3, 1], [(0, 0), (2, 3)])])
+def test_a_malformed_pack_is_refused(pack):
+    with pytest.raises(ValueError, match="pack"):
+        Segments.build(*pack, CPU)
