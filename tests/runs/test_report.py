@@ -133,6 +133,15 @@ def test_steps_show_their_score_and_weight(show, tmp_path):
     assert "An empty response" in page.each(".response")[1]
 
 
+def test_a_preview_shows_the_score_of_the_step_that_it_stops_in(show, tmp_path):
+    run = short_run(tmp_path / "run")
+    response = SampledResponse([" a"] * 1300, 0, 0, False, [1.0] * 1300, None, [SampledStep(1299, -0.5, 1.0)])
+    save_samples(run, 1, [SampledGroup("Why?", "logic", "1", [response])])
+    page = show(run)
+    assert page.each(".response button") == ["Show the other 100 tokens"]
+    assert page.each(".score") == ["-0.50"]
+
+
 def test_text_stays_text(show, tmp_path):
     text = HOSTILE + UNPRINTABLE + "é語👍"
     shown = HOSTILE + r"\u{1b}[2J\u{0}\u{d}\u{9b}\u{202e}\u{2066}\u{2028}\u{d800}é語👍"

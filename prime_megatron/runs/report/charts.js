@@ -158,7 +158,7 @@ function chart(metric, title, runs, smoothing) {
 
 function axisNumber(value) {
   const size = Math.abs(value);
-  if (size < 1e4 || size >= 1e9) return number(value, 5);
+  if (size < 1e3 || size >= 1e9) return number(value, 5);
   return size < 1e6 ? `${number(value / 1e3, 5)}k` : `${number(value / 1e6, 5)}M`;
 }
 

@@ -55,7 +55,9 @@ function responseText(response, colour, limit) {
     tokens.append(tokenSpan(response, index, colour));
     if (endings.has(position(response, index))) endRow(endings.get(position(response, index)));
   }
-  endRow(null);
+  // A preview may stop inside a step, whose score is known unless it ends among the omitted tokens.
+  const beforeCut = limit <= response.cut;
+  endRow(response.steps.find((step) => step.end >= position(response, limit) && (!beforeCut || step.end < response.cut)));
   const heading = el("div.step.heading", ["step", "score", "weight"].map((name) => el("span", name)));
   return el("div", response.step_count > 0 && heading, rows.length ? rows : el("span.muted", "An empty response."));
 }
