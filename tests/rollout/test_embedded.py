@@ -99,7 +99,13 @@ def test_log_probs_equal_hugging_faces(options, device):
 
 def test_long_prompts_and_responses(model, device):
     batch = requests((1500, 3, 700), (1, 2, 1), Sampling(140, frozenset()))
-    assert gaps(model, batch, generate(awake(model, device), batch, advances_between=0)).max() < 1e-3
+    assert gaps(model, batch, generate(awake(model, device), batch)).max() < 1e-3
+
+
+def test_prompts_with_common_beginnings(model, device):
+    prompts = [[5, 6, 7, 8, 9], [5, 6, 7], [5, 6, 9, 8, 9], [4, 6, 7, 8, 9], [5, 6, 7, 8, 9], [5, 6, 7, 8, 9, 5, 6]]
+    batch = [Request(id, prompt, [id], RAGGED) for id, prompt in enumerate(prompts)]
+    assert gaps(model, batch, generate(awake(model, device), batch)).max() < 1e-4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -119,7 +125,7 @@ def test_bf16_is_close(family, device):
 def test_bf16_survives_attention_scores_in_the_thousands(device):
     model = tiny_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e12})
     attention = model.model.layers[0].self_attn
-    for projection in (attention.q_proj, attention.k_proj):  # as in Qwen2.5: a large bias on the slowest pair
+    for projection in (attention.q_proj, attention.k_proj):  # a large bias on the pair that turns slowest
         projection.weight.data[3::8] = 0
         projection.bias.data[3::8] = 64
     batch = requests()

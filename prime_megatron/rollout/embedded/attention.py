@@ -1,8 +1,4 @@
-"""Attention that stores a prompt's keys once, and reads them once for all the rows of its group.
-
-Keys are stored less the mean key of their prompt. The softmax is the same, but scores stay small enough for 16 bits
-even where a key bias puts them in the thousands, as in the first layer of Qwen2.5.
-"""
+"""Attention while decoding. A prompt's keys are read once for all the rows of its group."""
 
 from typing import NamedTuple
 
@@ -11,30 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prime_megatron.rollout.embedded.cache import Cache
-
-
-class PromptAttention:
-    """Causal attention within each of a pack of prompts, which go to consecutive slots of the cache."""
-
-    def __init__(self, prompts: Cache, first_slot: int, lengths: list[int]) -> None:
-        self._prompts, self._first_slot, self._lengths = prompts, first_slot, lengths
-        _, _, kv_heads, _, head_size = prompts.layers[0].shape
-        self.mean_keys = prompts.layers[0].new_empty(len(lengths), len(prompts.layers), kv_heads, head_size)
-
-    def __call__(self, layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
-        output = torch.zeros_like(queries)  # the pack may end in padding
-        start = 0
-        for index, length in enumerate(self._lengths):
-            span = slice(start, start + length)
-            start += length
-            stored = self._prompts.layers[layer][:, self._first_slot + index, :, :length]  # [2, kv_heads, length, D]
-            stored.copy_(keys_values[span].unflatten(1, (2, -1)).permute(1, 2, 0, 3))
-            keys, values = stored.split(1)
-            keys -= torch.mean(keys[0], dim=1, out=self.mean_keys[index, layer])[:, None]
-            own = queries[None, span].transpose(1, 2)
-            mixed = F.scaled_dot_product_attention(own, keys, values, is_causal=True, scale=1.0, enable_gqa=True)
-            output[span] = mixed[0].transpose(0, 1)
-        return output.flatten(1)
 
 
 class Layout(NamedTuple):
@@ -49,7 +21,7 @@ class Layout(NamedTuple):
 class StepAttention:
     """One new token in each row attends to its group's prompt and to the row's own `lengths` earlier tokens."""
 
-    def __init__(self, prompts: Cache, responses: Cache, layout: Layout, lengths: Tensor) -> None:
+    def __init__(self, prompts: Cache, responses: Cache, layout: Layout, lengths: Tensor, heads: int) -> None:
         self._prompts, self._responses = prompts, responses
         self._groups, width = layout.row_of_seat.shape
         self._rows, _, kv_heads, _ = layout.mean_keys.shape
@@ -70,7 +42,7 @@ class StepAttention:
             [count(prompts.length) >= layout.prompt_lengths[:, None], count(responses.length) > lengths[:, None]], dim=1
         )
         mask = torch.zeros_like(unseen, dtype=layout.mean_keys.dtype).masked_fill_(unseen, -torch.inf)
-        self._mask = mask.repeat_interleave(kv_heads, dim=0)[:, None]
+        self._mask = mask[:, None].expand(-1, heads, -1).contiguous()  # adds faster than a broadcast
 
     def __call__(self, layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
         size, split = queries.shape[-1], self._prompts.length
@@ -81,7 +53,7 @@ class StepAttention:
 
         queries = queries.view(len(keys), -1, size)  # [rows * kv_heads, the query heads of a KV head, D]
         scores = torch.cat([self._shared_product(queries, prompt_keys.mT), torch.bmm(queries, keys.mT)], dim=2)
-        weights = scores.add_(self._mask).softmax(dim=2)
+        weights = scores.add_(self._mask.view_as(scores)).softmax(dim=2)
         mixed = torch.bmm(weights[..., split:], values).add_(self._shared_product(weights[..., :split], prompt_values))
         return mixed.view(self._rows, -1)
 

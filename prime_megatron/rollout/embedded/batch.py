@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from prime_megatron.errors import RunError
-from prime_megatron.rollout.embedded.attention import Layout, PromptAttention, StepAttention
+from prime_megatron.rollout.embedded.attention import Layout, StepAttention
 from prime_megatron.rollout.embedded.cache import Cache, round_up
+from prime_megatron.rollout.embedded.graphs import Graphs
 from prime_megatron.rollout.embedded.model import Model
+from prime_megatron.rollout.embedded.prefill import prefill
 from prime_megatron.rollout.embedded.sampling import sample
 from prime_megatron.rollout.engine import Request, Sampling
-
-PREFILL_TOKENS = 2048
 
 
 @dataclass
@@ -54,6 +54,8 @@ class Batch:
         self._prompts: list[StoredPrompt] = []
         self._prompt_cache, self._response_cache = Cache(model), Cache(model)
         self._layout: Layout | None = None
+        self._graphs = Graphs()
+        # Sizes are rounded up to these. On a GPU padding is nearly free, and a new shape is not.
         self._row_step, self._group_step, self._length_step = (4, 1, 16) if model.device.type == "cpu" else (32, 8, 128)
 
     def add(self, rows: list[Row]) -> None:
@@ -63,14 +65,8 @@ class Batch:
         stored = {prompt.request.id for prompt in self._prompts}
         new = list({row.request.id: row.request for row in rows if row.request.id not in stored}.values())
         self._fit_prompts([prompt.request for prompt in self._prompts] + new)
-        pack: list[Request] = []
-        for request in new:
-            if pack and sum(len(each.prompt_ids) for each in [*pack, request]) > PREFILL_TOKENS:
-                self._prefill(pack)
-                pack = []
-            pack.append(request)
-        if pack:
-            self._prefill(pack)
+        prompts = [request.prompt_ids for request in new]
+        self._prompts += map(StoredPrompt, new, prefill(self._model, self._prompt_cache, len(stored), prompts))
 
     def retain(self, ids: set[int]) -> None:
         """Keep only the prompts and the unfinished rows of these requests."""
@@ -92,7 +88,7 @@ class Batch:
         inputs = torch.tensor([[row.last_token for row in self.rows] + padding, lengths], device=device)
         uniforms = [(row.random.random(), row.random.random()) for row in self.rows] + [(0, 0)] * len(padding)
         draws = torch.tensor(uniforms, dtype=torch.float64, device=device)
-        tokens, log_probs = sample(self._decode(inputs, self._layout), draws, sampling)
+        tokens, log_probs = sample(self._logits([inputs, *self._layout]), draws, sampling)
         for row, token, log_prob in zip(self.rows, tokens.tolist(), log_probs.tolist(), strict=False):
             if not math.isfinite(log_prob):
                 raise RunError(
@@ -102,24 +98,21 @@ class Batch:
             row.token_ids.append(token)
             row.log_probs.append(log_prob)
 
-    def _decode(self, inputs: Tensor, layout: Layout) -> Tensor:
-        tokens, lengths = inputs
-        attention = StepAttention(self._prompt_cache, self._response_cache, layout, lengths)
+    def _logits(self, inputs: list[Tensor]) -> Tensor:
+        if self._model.device.type != "cuda":
+            return self._decode(*inputs)
+        state = self._prompt_cache.reallocations, self._response_cache.reallocations
+        return self._graphs.run(self._decode, inputs, state)
+
+    def _decode(self, inputs: Tensor, *seating: Tensor) -> Tensor:
+        (tokens, lengths), layout = inputs, Layout(*seating)
+        heads = self._model.architecture.heads
+        attention = StepAttention(self._prompt_cache, self._response_cache, layout, lengths, heads)
         return self._model.logits(self._model.hidden_states(tokens, layout.prompt_lengths + lengths, attention))
 
     def _fit_prompts(self, requests: list[Request]) -> None:
         longest = max(len(request.prompt_ids) for request in requests)
         self._prompt_cache.fit(round_up(len(requests), self._group_step), round_up(longest, self._length_step))
-
-    def _prefill(self, requests: list[Request]) -> None:
-        lengths = [len(request.prompt_ids) for request in requests]
-        padding = [0] * (-sum(lengths) % 16)
-        tokens = [token for request in requests for token in request.prompt_ids] + padding
-        positions = [position for length in lengths for position in range(length)] + padding
-        inputs = torch.tensor([tokens, positions], device=self._model.device)
-        attention = PromptAttention(self._prompt_cache, len(self._prompts), lengths)
-        self._model.hidden_states(inputs[0], inputs[1], attention)
-        self._prompts += map(StoredPrompt, requests, attention.mean_keys)
 
     def _seat_rows(self, padding: list[int]) -> Layout:
         slot_of = {prompt.request.id: slot for slot, prompt in enumerate(self._prompts)}

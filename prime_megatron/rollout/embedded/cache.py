@@ -20,11 +20,14 @@ class Cache:
 
     Attention reads the whole length under a mask, since oneDNN would copy a slice. Unused entries are thus always
     finite: zeros, or what an earlier sequence left.
+
+    Keys are stored less the mean key of their prompt. The softmax is the same, but scores stay small enough for
+    16 bits even where a large key bias would put them in the thousands.
     """
 
     def __init__(self, model: Model) -> None:
         shape = model.architecture
-        self.slots = self.length = 0
+        self.slots = self.length = self.reallocations = 0
         empty = torch.zeros(2, 0, shape.kv_heads, 0, shape.head_size, dtype=model.dtype, device=model.device)
         self.layers: list[Tensor] = [empty] * shape.layers
 
@@ -40,6 +43,7 @@ class Cache:
             new[:, kept_slots:] = 0
             self.layers[index] = new
         self.slots, self.length = slots, length
+        self.reallocations += 1
 
     def compact(self, kept: list[int]) -> list[int]:
         """Fill the gaps between the ascending slots `kept` from the end, and return them in their new order."""

@@ -89,6 +89,8 @@ class EmbeddedEngine:
         self._batch = None
         self._groups.clear()
         self._waiting.clear()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()  # the graphs' memory is of no use to the trainer until it is released
 
     def close(self) -> None:
         self.sleep()

@@ -1,5 +1,7 @@
 """From logits to tokens. All randomness comes in as numbers, so that a row's draw is its own."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,10 +20,7 @@ def sample(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor
     temperature = sampling.temperature or 1.0
     weights = logits.to(torch.float32, copy=True)
     peak, floor = weights.amax(dim=1, keepdim=True), weights.amin(dim=1, keepdim=True)
-    weights -= peak
-    if temperature != 1:
-        weights /= temperature
-    weights.exp_()
+    weights.sub_(peak).mul_(math.log2(math.e) / temperature).exp2_()  # on a CPU, four times as fast as exp
     if spare := -weights.shape[1] % BLOCK:
         weights = F.pad(weights, (0, spare))
     blocks = weights.view(len(weights), -1, BLOCK)
