@@ -15,8 +15,9 @@ DECIMAL_TOLERANCE = 1e-4
 _MARK = re.compile(
     r"(?P<box>\\(?:boxed|fbox|framebox)(?![a-zA-Z]))"
     r"|(?P<hashes>(?<!#)####(?!#))"
-    r"|(?P<line>\banswer[*_]{0,2}[ \t]?[:：])",
-    re.IGNORECASE,
+    r"|(?P<line>^[ \t>#*_-]{0,12}(?:the )?(?:final )?answer[*_]{0,2} ?[:：])"
+    r"|(?P<aside>\banswer[*_]{0,2} ?[:：])",
+    re.IGNORECASE | re.MULTILINE,
 )
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BARE_ARGUMENT = re.compile(r"[^$\n]*")
@@ -24,7 +25,12 @@ _LINE = re.compile(r"[\s*_]*(\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*)", re.DOTALL)
 _HEADING = re.compile(r"[ \t*_]*(?:\d+[.)][ \t*_]+)?[^\W\d_]{2}[^\n]*\n\s*\S")
 _MATH_SPAN = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\$(.+?)(?<!\\)\$|\\\((.+?)\\\)|(?<!\\)\\\[(.+?)\\\]", re.DOTALL)
 _PROSE = re.compile(r"(?:[^\W\d_]|[\s,.:;!'’*])*")
-_DENIAL = re.compile(r"\b(?:not|or|than|least|most|maybe|plus|minus|times|squared|cubed|\w+illion|thousand|hundred)\b")
+CHANGES_VALUE = re.compile(
+    r"\b(?:not|or|than|least|most|maybe|plus|minus|negative|times|half|twice|squared|cubed|root|sqrt|factorial"
+    r"|log|ln|sin|cos|tan|pi|hundred|thousand|[mb]illion|trillion|[ap]\.?m)\b",
+    re.IGNORECASE,
+)
+"""Words next to a number that cannot be dropped as its unit, or as the sentence around it."""
 _NUMBER_IN_TEXT = re.compile(
     r"(?:(?<![\w)])[-−]\\?\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+/\d+|\d+(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII
 )
@@ -41,7 +47,9 @@ _FRACTION = re.compile(r"(-?)(?:\\frac(?:\{(-?\d+)\}|(\d))(?:\{(-?\d+)\}|(\d))|(
 
 def marked_answer(response: str) -> str | None:
     r"""The content of the last `\boxed{}`, `Answer:` line or `####`. None if that mark is empty or left open."""
-    for mark in reversed(list(_MARK.finditer(response))):
+    marks = list(_MARK.finditer(response))
+    # In mid-line it is often prose ("to check the answer: ..."), so it counts only where there is no other mark.
+    for mark in reversed([mark for mark in marks if mark.lastgroup != "aside"] or marks):
         if mark.lastgroup == "box":
             answer = _box_content(response, mark.end())
         elif mark.lastgroup == "hashes" and _HEADING.match(response, mark.end()):
@@ -74,13 +82,13 @@ def _line_content(response: str, start: int) -> str:
     if len(spans) == 1 and _only_words(line[: spans[0].start()] + " " + line[spans[0].end() :]):
         return spans[0].group(spans[0].lastindex or 0)
     sentence = _NUMBER_IN_WORDS.fullmatch(line.replace("**", "") if line.count("**") == 2 else line)
-    if sentence and _only_words(f"{sentence[1] or ''} {sentence[3] or ''}") and sentence[3] != "pi":
+    if sentence and _only_words(f"{sentence[1] or ''} {sentence[3] or ''}"):
         return sentence[2]
     return re.sub(r"(?<!\\)\\[()\[\]]", "", line)
 
 
 def _only_words(text: str) -> bool:
-    return bool(_PROSE.fullmatch(text)) and not _DENIAL.search(text.lower())
+    return bool(_PROSE.fullmatch(text)) and not CHANGES_VALUE.search(text)
 
 
 def _matched(pattern: re.Pattern[str], text: str, group: int) -> str:
@@ -147,6 +155,10 @@ def compare_plainly(gold: str, answer: str) -> bool | None:
     gold, answer = _compact(gold), _compact(answer)
     if not answer or gold == answer:
         return bool(answer)
+    if gold.isalpha() and answer.isalpha() and len(gold) > 3:  # words: as products, "east" and "seat" are equal
+        return False
+    if gold.endswith("%") and answer.endswith("%"):
+        gold, answer = gold.rstrip("\\%"), answer.rstrip("\\%")
     expected, given = _plain_number(gold), _plain_number(answer)
     if expected is None or given is None:
         return None

@@ -2,31 +2,38 @@
 
 import logging
 import re
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from prime_megatron.rewards.answers import DECIMAL_PLACES, DECIMAL_TOLERANCE, undecorated
+from prime_megatron.rewards.answers import CHANGES_VALUE, DECIMAL_PLACES, DECIMAL_TOLERANCE, undecorated
 
 # Its time limits are off, because the pool keeps them, and it would warn of that.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
-_EXTRACTION = [LatexExtractionConfig(boxed_match_priority=0)]
+# Its removal of units would also turn 2t, 2ab and "2 \text{ million}" into 2.
+_NORMALIZATION = replace(LatexExtractionConfig().normalization_config, units=False)
+_EXTRACTION = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=_NORMALIZATION)]
 _DIGITS = 30
 _EXACT_TOLERANCE = 1e-25
 
-# math-verify drops any closing \text{...} as a unit, and letters such as m, s or t too. These endings are not units.
-_TEXT_ENDING = re.compile(r"\S\s*\\(?:text\w*|mbox|math[a-z]{2})\s*\{(.*)\}(?:\^\{?\d\}?)?$", re.DOTALL)
-_NOT_A_UNIT = re.compile(r"(?<![\^\d])(?<!\^\{)\d|\b(?:or|not|\w+illion|thousand|hundred)\b")
-_VARIABLE_ENDING = re.compile(r"(?<=[\d}])([a-zA-Z])$")
+_UNIT = re.compile(
+    r"(?<=[^\s,=({])\s*\\(?:text|textrm|mbox|mathrm)\s*\{(?![ei]\})((?:[^{}\d]|\^\{?\d\}?)*)\}(?:\^\{?\d\}?)?$"
+    r"|(?<=[\d}])((?: (?:[a-zA-Z]{4,}|[ckm]m|kg|ft|in|sq|per|mph))+)(?:\^\{?\d\}?)?$"
+)
+_SCIENTIFIC = re.compile(r"(?<=\d)[eE]([-+]?)0*(\d+)$")
+_BASE = re.compile(r"\d_\{?(\d+)\}?$")
 _SEPARATOR = re.compile(r"\\(?:text|mbox)\s*\{\s*,?\s*(?:and|or)\s*\}|,?\s(?:and|or)\s")
 
 
 def equivalent(gold: str, answer: str) -> bool:
     expected, given = _parse(gold), _parse(answer)
     if expected is None or given is None:
+        return False
+    if len({base[1] for side in (gold, answer) if (base := _BASE.search(side))}) > 1:  # it ignores the 8 of 52_8
         return False
     # Asked first because it is far quicker than the simplification with which math-verify rejects an answer.
     if _differ(expected, given):
@@ -43,10 +50,18 @@ def _parse(answer: str) -> Any:
     answer = " ".join(undecorated(answer).split())
     if not re.search(r"[<>]|\\[lg]e", answer):  # between inequalities, "or" is not a comma
         answer = _SEPARATOR.sub(",", answer)
-    ending = _TEXT_ENDING.search(answer)
-    if ending and _NOT_A_UNIT.search(ending[1]):
+    if unit := _UNIT.search(answer):
+        if CHANGES_VALUE.search(unit[1] or unit[2] or ""):
+            return None
+        answer = answer[: unit.start()]
+    # It reads "1 2" and "1(2)" as mixed numbers, equal to 3.
+    if re.fullmatch(r"\d+(?: \d+)+", answer):
         return None
-    answer = _VARIABLE_ENDING.sub(r"{\1}", answer)
+    answer = re.sub(r"(?<![_^\d])(\d+) ?\(", r"\1\\cdot(", answer)
+    if re.fullmatch(r"-?[\d.]+[eE](?:[-+]\d\d+|\d+)", answer):  # 1e-07, as Python prints it; 2e-1 is a formula
+        answer = _SCIENTIFIC.sub(r"\\times 10^{\1\2}", answer)
+    # It takes variables for complex only if an i stands apart, and a real i is unequal to a complex one.
+    answer = re.sub(r"(?<=\d)i\b", " i", answer)
     parsed = parse(
         rf"\boxed{{{answer}}}",
         _EXTRACTION,

@@ -62,7 +62,7 @@ def load_function(reference: str) -> Callable[..., Any]:
 
 
 def _import_file(path: Path) -> ModuleType:
-    # A fixed module name and the end of the path, so that a file called math.py hides nothing, yet finds its neighbours.
+    # A fixed module name and the end of the path, so that a math.py hides nothing, yet finds its neighbours.
     sys.path.append(str(path.parent))
     spec = importlib.util.spec_from_file_location("user_reward_function", path)
     assert spec and spec.loader

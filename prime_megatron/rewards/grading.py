@@ -47,7 +47,7 @@ class Grader:
         return f"{size} grading process{'es' if size > 1 else ''} a rank, running {self._verifier}"
 
     def submit(self, prompt: "Prompt", response: str, truncated: bool) -> Future[Grade]:
-        """A failure or a time-out comes back as the grade's `status`. Cancelled work that is still queued is skipped."""
+        """A failure or a time-out comes back as the grade's `status`. Queued work can be cancelled."""
         return self._pool.submit(
             Task(prompt.data_source, response, prompt.ground_truth, prompt.extra_info, prompt.ability, truncated)
         )

@@ -40,7 +40,7 @@ class SourceSummary:
 
 
 def summarise(groups: Sequence[tuple[str, Sequence[Grade]]]) -> dict[str, SourceSummary]:
-    """By data source, then `all`. A group is one prompt's source and grades; those without ground truth are left out."""
+    """By data source, then `all`. A group is one prompt's source and grades; it needs a ground truth to count."""
     by_source: dict[str, list[Sequence[Grade]]] = defaultdict(list)
     for source, grades in groups:
         if any(grade.status != "no_ground_truth" for grade in grades):
