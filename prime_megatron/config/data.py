@@ -1,6 +1,6 @@
 """Which prompts a run reads, and how they are put to the policy."""
 
-from pydantic import PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
 from prime_megatron.config.section import Section
 
@@ -24,12 +24,12 @@ class Columns(Section):
 class DataConfig(Section):
     """Prompts, and the lengths of prompts and responses."""
 
-    train_files: list[str] = []
+    train_files: list[str] = Field(default=[])
     """Parquet, JSONL, JSON, CSV or TSV files (gzipped too), globs, folders, Hugging Face datasets
     (`hf:OWNER/NAME[:SUBSET][@SPLIT]`) or built-in tasks (`builtin:arithmetic`, `builtin:multistep` and, for
     `train-prm`, `builtin:steps`)."""
 
-    val_files: list[str] = []
+    val_files: list[str] = Field(default=[])
     """Held-out data, named as in `train_files`. A built-in task's held-out part ends in `/test`."""
 
     prompts_per_step: PositiveInt = 256
@@ -58,7 +58,7 @@ class DataConfig(Section):
     """Put prompts through the model's chat template. When false, or the model has none, a prompt is its plain text
     and a line break."""
 
-    template_options: dict[str, bool | int | str] = {}
+    template_options: dict[str, bool | int | str] = Field(default={})
     """Variables for the chat template, such as Qwen3's `enable_thinking: false`."""
 
     shuffle: bool = True

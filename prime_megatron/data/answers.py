@@ -2,21 +2,28 @@
 
 import math
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
 from prime_megatron.data.rows import BadRow, parse_json, preview
 
+# PURE's marker, and what pandas and spreadsheets leave in a cell. "None" is the answer to some problems.
+_NO_ANSWER = frozenset(
+    ("", "null", "NULL", "NaN", "nan", "n/a", "N/A", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?")
+)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=(\{)|([^\s$]+))")
 _BRACE = re.compile(r"\\.|[{}]")
-_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
+# 2e+1 could hold Euler's number. Programs write 2E+1 or 2e+01.
+_FLOAT = re.compile(r"-?\d+(\.\d+|(\.\d+)?(E[+-]\d{1,3}|e[+-]\d{2,3}))")
+_TYPESET = re.compile(r"[-\u2212]?(\d+|\d{1,3}([\xa0\u2009\u202f]\d{3})+)(\.\d+)?")
 _GROUPED = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _TESTS = re.compile(r'\s*\{\s*"(inputs|outputs|fn_name|test|entry_point|preamble)"')
 
 
 def is_missing(value: Any) -> bool:
     if isinstance(value, str):
-        return value.strip() in ("", "null")
+        return value.strip() in _NO_ANSWER
     return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
 
 
@@ -51,8 +58,9 @@ def final_answer(value: Any) -> Any:
         return (text.replace(",", "") if _GROUPED.fullmatch(text) else text) or None
     if "\\boxed" in text and ("\n" in text or text.count("\\boxed") == 1):
         return _last_box(text)
-    whole = _WHOLE_FLOAT.fullmatch(text)
-    return whole[1] if whole else text
+    if not text.isascii() and _TYPESET.fullmatch(text):
+        text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").replace(" ", "")
+    return number_text(Decimal(text)) if _FLOAT.fullmatch(text) else text
 
 
 def listed_answer(value: Any) -> Any:
@@ -121,7 +129,7 @@ def paired_tests(value: Any) -> Any:
 def holds_tests(truth: Any) -> bool:
     if isinstance(truth, str):
         return bool(_TESTS.match(truth)) or (truth.startswith("{") and '"inputs"' in truth)
-    return isinstance(truth, dict) and ("inputs" in truth or "test" in truth)
+    return isinstance(truth, dict) and ({"inputs", "outputs"} <= truth.keys() or isinstance(truth.get("test"), str))
 
 
 def checked_tests(truth: Any) -> dict[str, Any] | None:

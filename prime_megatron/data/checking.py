@@ -1,6 +1,7 @@
 """The one pass over a source: it checks every row, and notes beside it the few facts that counting needs."""
 
 import hashlib
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,12 +21,14 @@ FACTS = pa.schema(
     {
         "prompt_key": pa.uint64(),
         "answer_sum": pa.uint32(),  # 0: no answer
+        "has_comma": pa.bool_(),  # one that may be a decimal comma
         "is_code": pa.bool_(),
         "data_source": pa.string(),
         "layout": pa.string(),
         "fault": pa.string(),  # why the row is left out
     }
 )
+_DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+),\d\d?")
 _MESSAGE_BREAK = "\x1e"
 
 FindLayout = Callable[[tuple[str, ...]], Layout]
@@ -51,12 +54,13 @@ def text_key(text: str) -> int:
     return int.from_bytes(hashlib.sha1(text.strip().encode(), usedforsecurity=False).digest()[:8])
 
 
-def _answer_sum(truth: Any) -> int:
+def _answer_facts(truth: Any) -> tuple[int, bool]:
+    """answer_sum and has_comma."""
     if truth is None:
-        return 0
-    if not isinstance(truth, str) and answers.is_number(truth):
-        truth = answers.number_text(truth)
-    return zlib.crc32(truth.encode() if isinstance(truth, str) else to_json(truth, bytes_mode="hex")) or 1
+        return 0, False
+    if not isinstance(truth, str):
+        truth = answers.number_text(truth) if answers.is_number(truth) else to_json(truth, bytes_mode="hex").decode()
+    return zlib.crc32(truth.encode()) or 1, _DECIMAL_COMMA.fullmatch(truth) is not None
 
 
 def _prompt_key(question: str, messages: layouts.Messages | None) -> int:
@@ -72,9 +76,9 @@ def facts_by_row(block: Block, find_layout: FindLayout) -> list[pa.Array]:
             layout = find_layout(tuple(row))
             question, messages, truth, ability, data_source, _ = layout.read(row)
             key = _prompt_key(question, messages)
-            facts.append((key, _answer_sum(truth), ability == "code", data_source, layout.name, None))
+            facts.append((key, *_answer_facts(truth), ability == "code", data_source, layout.name, None))
         except BadRow as fault:
-            facts.append((0, 0, False, None, None, str(fault)))
+            facts.append((0, 0, False, False, None, None, str(fault)))
     return [pa.array(column, field.type) for column, field in zip(zip(*facts, strict=True), FACTS, strict=True)]
 
 
@@ -97,22 +101,22 @@ def facts_by_column(block: Block, find_layout: FindLayout) -> list[pa.Array] | N
         else:
             (keys,) = _by_value(question, lambda text: (_prompt_key(*layouts.read_question(text)),), "prompt_key")
 
-        def read_answer(value: Any) -> tuple[int, bool]:
+        def read_answer(value: Any) -> tuple[int, bool, bool]:
             truth, tests = layout.read_answer(value)
-            return _answer_sum(truth), layout.is_code or tests is not None
+            return *_answer_facts(truth), layout.is_code or tests is not None
 
         def read_ability(value: Any) -> tuple[bool | None]:
             ability = layouts.read_ability(value)
             return (None if ability is None else ability == "code",)
 
         answer = _column(rows, layout.answer[0] if layout.answer else ())
-        sums, has_tests = _by_value(answer, read_answer, "answer_sum", "is_code")
+        sums, commas, has_tests = _by_value(answer, read_answer, "answer_sum", "has_comma", "is_code")
         (declared_code,) = _by_value(_column(rows, layout.ability), read_ability, "is_code")
         (sources,) = _by_value(_column(rows, layout.data_source), lambda v: (layouts.read_source(v),), "data_source")
     except (BadRow, _NotPlain):
         return None
     names, faults = pa.repeat(layout.name, len(rows)), pa.nulls(len(rows), pa.string())
-    return [keys, sums, pc.coalesce(declared_code, has_tests), sources, names, faults]
+    return [keys, sums, commas, pc.coalesce(declared_code, has_tests), sources, names, faults]
 
 
 def _column(rows: pa.Array, field: Field) -> pa.Array:

@@ -7,15 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from prime_megatron.config.data import DataConfig
 from prime_megatron.data.checking import checked_batches
 from prime_megatron.data.layouts import Problem, layout_finder
-from prime_megatron.data.rows import as_row, unpack
 from prime_megatron.data.sources import Source, find_sources
-from prime_megatron.data.store import stored_table
+from prime_megatron.data.store import StoredTable, locate, stored_table
 from prime_megatron.errors import UserError
 from prime_megatron.text import printable
 
@@ -30,13 +27,13 @@ class Dataset:
         tables = [stored_table(source, options, checked_batches(source, config)) for source in sources]
         return cls(sources, tables, config)
 
-    def __init__(self, sources: list[Source], tables: list[pa.Table], config: DataConfig) -> None:
+    def __init__(self, sources: list[Source], tables: list[StoredTable], config: DataConfig) -> None:
         self._sources, self._tables = sources, tables
         self._find_layout = layout_finder(config.columns)
         self._starts = np.cumsum([0, *map(len, tables)])
 
         keys, sums = self._fact("prompt_key"), self._fact("answer_sum")
-        self._bad = np.flatnonzero(np.concatenate([table["fault"].is_valid().to_numpy() for table in tables]))
+        self._bad = np.flatnonzero(np.concatenate([c.is_valid() for table in tables for c in table.chunks("fault")]))
         kept = np.delete(np.arange(len(keys)), self._bad)
         self.dropped = {"bad": len(self._bad), "unanswered": 0, "duplicate": 0}
         if config.drop_unanswered:
@@ -64,8 +61,8 @@ class Dataset:
 
     def problem(self, index: int) -> tuple[Problem, dict[str, Any]]:
         """A row as it is understood, and its extra_info."""
-        part, offset = self._locate(self._kept[index])
-        row = as_row(unpack(self._tables[part]["row"].slice(offset, 1))[0])
+        part, offset = locate(self._starts, self._kept[index])
+        row = self._tables[part].row(offset)
         layout = self._find_layout(tuple(row))
         problem = layout.read(row)
         data_source = problem.data_source or self._sources[part].label
@@ -88,23 +85,29 @@ class Dataset:
 
     def files(self) -> list[dict[str, Any]]:
         """Each file's name, its layouts and its rows, those left out included."""
-        return [
-            {"name": source.name, "layouts": pc.unique(table["layout"]).drop_null().to_pylist(), "rows": len(table)}
-            for source, table in zip(self._sources, self._tables, strict=True)
-        ]
+        files = []
+        for source, table in zip(self._sources, self._tables, strict=True):
+            layouts = [name for chunk in table.chunks("layout") for name in chunk.unique().drop_null().to_pylist()]
+            files.append({"name": source.name, "layouts": list(dict.fromkeys(layouts)), "rows": len(table)})
+        return files
 
     @functools.cached_property
     def rows_by_source(self) -> dict[str, int]:
         counts: Counter[str] = Counter()
-        for source, table, start in zip(self._sources, self._tables, self._starts, strict=False):
-            kept = self._kept[slice(*np.searchsorted(self._kept, [start, start + len(table)]))] - start
-            for entry in pc.value_counts(table["data_source"].take(kept)).to_pylist():
-                counts[entry["values"] or source.label] += entry["counts"]
+        start = 0
+        for source, table in zip(self._sources, self._tables, strict=True):
+            for chunk in table.chunks("data_source"):
+                first, last = np.searchsorted(self._kept, [start, start + len(chunk)])
+                for entry in chunk.take(self._kept[first:last] - start).value_counts().to_pylist():
+                    counts[entry["values"] or source.label] += entry["counts"]
+                start += len(chunk)
         return dict(counts.most_common())
 
     def notes(self, validation: "Dataset | None" = None) -> list[str]:
         """Lines for the start of a run."""
-        files = [f"{file['name']}: {file['rows']:,} rows ({'; '.join(file['layouts'])})" for file in self.files()]
+        files = [
+            f"{file['name']}: {file['rows']:,} rows, layout {' and '.join(file['layouts'])}" for file in self.files()
+        ]
         notes = _shortened(files, "files")
         sources = _shortened([f"{name} {count:,}" for name, count in self.rows_by_source.items()], "sources")
         code = f", {self.code_rows:,} of them code" if self.has_code else ""
@@ -120,6 +123,11 @@ class Dataset:
             notes.append(
                 f"Rows with no answer: {self.missing_answers:,}. The first: {self._place(self._unanswered[0])}."
             )
+        if len(commas := self._kept[self._fact("has_comma")[self._kept]]):
+            notes.append(
+                f"Answers like 2,5, which are read as two numbers: {len(commas):,}. The first: "
+                f"{self._place(commas[0])}. If that is a decimal comma, write 2.5."
+            )
         if validation is not None and (shared := self.shared_prompts(validation)):
             notes.append(f"Prompts shared with the validation set: {shared:,} of its {validation.distinct_prompts:,}.")
         return [printable(note) for note in notes]
@@ -128,21 +136,17 @@ class Dataset:
         counts = ", ".join(f"{count:,} {why}" for why, count in self.dropped.items() if count)
         notes = [f"Rows left out: {counts}."] if counts else []
         if len(self._bad):
-            part, offset = self._locate(self._bad[0])
-            notes.append(f"The first bad one: {self._place(self._bad[0])}: {self._tables[part]['fault'][offset]}.")
+            part, offset = locate(self._starts, self._bad[0])
+            notes.append(f"The first bad one: {self._place(self._bad[0])}: {self._tables[part].cell('fault', offset)}.")
         return notes
 
     def _fact(self, name: str) -> np.ndarray:
-        return np.concatenate([table[name].to_numpy() for table in self._tables])
-
-    def _locate(self, position: int) -> tuple[int, int]:
-        part = int(np.searchsorted(self._starts, position, side="right")) - 1
-        return part, int(position - self._starts[part])
+        return np.concatenate([table.numbers(name) for table in self._tables])
 
     def _place(self, position: int) -> str:
-        part, offset = self._locate(position)
+        part, offset = locate(self._starts, position)
         table = self._tables[part]
-        return self._sources[part].place(table["number"][offset].as_py(), pa.types.is_struct(table["row"].type))
+        return self._sources[part].place(table.cell("number", offset), table.is_table)
 
 
 def _shortened(items: list[str], what: str) -> list[str]:

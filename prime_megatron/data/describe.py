@@ -2,9 +2,12 @@
 
 import dataclasses
 import json
+import sys
 import textwrap
 from collections.abc import Sequence
 from typing import Any
+
+from pydantic_core import from_json, to_json
 
 from prime_megatron.config.data import DataConfig
 from prime_megatron.data import answers
@@ -18,7 +21,7 @@ from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.text import printable
 
 _SHOWN_ROWS = 3
-_SHOWN_CHARACTERS = 600
+_SHOWN_CHARACTERS = 400
 
 Summary = dict[str, Any]
 
@@ -28,18 +31,19 @@ def describe(files: Sequence[str], config: DataConfig, as_json: bool, tokenizer:
     stepwise = not config.columns.question and _holds_steps(files, config)
     summary, notes = _solutions(files) if stepwise else _prompts(files, config, tokenizer)
     if as_json:
-        print(json.dumps(summary, indent=2, default=str))
+        print(json.dumps(from_json(to_json(summary, inf_nan_mode="null", bytes_mode="hex")), indent=2))  # in ASCII
         return
-    print("\n".join(notes))
-    for row in summary["first_rows"]:
-        print()
-        for key, value in row.items():
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-            if len(text) > _SHOWN_CHARACTERS:
-                half = _SHOWN_CHARACTERS // 2
-                text = f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}"
-            lines = "\n".join(map(printable, text.split("\n")))
-            print(f"{key:<14}{textwrap.indent(lines, ' ' * 14).lstrip(' ')}")
+    rows = ["\n".join(_field(key, value) for key, value in row.items()) for row in summary["first_rows"]]
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n\n".join(["\n".join(notes), *rows]).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _field(key: str, value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if len(text) > _SHOWN_CHARACTERS:
+        half = _SHOWN_CHARACTERS // 2
+        text = f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}"
+    return f"{key:<14}{textwrap.indent(printable(text), ' ' * 14).lstrip(' ')}"
 
 
 def _holds_steps(files: Sequence[str], config: DataConfig) -> bool:

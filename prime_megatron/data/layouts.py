@@ -13,7 +13,7 @@ from prime_megatron.data.sources import UNREAD_COLUMNS
 Field = tuple[str, ...]  # a column, then keys inside it
 Messages = list[dict[str, Any]]
 
-_QUESTIONS = ("question", "problem", "prompt", "query", "messages", "instruction", "description", "input")
+_QUESTIONS = ("question", "problem", "prompt", "query", "messages", "description")
 _ANSWERS = ("final_answer", "answer", "ground_truth", "expected_answer", "gt", "target")
 _CONTEST_TESTS = ("public_tests", "private_tests", "generated_tests")
 _ABILITIES = {"math": "math", "maths": "math", "code": "code", "coding": "code"}
@@ -100,25 +100,32 @@ def _recognise(columns: Columns, headers: tuple[str, ...]) -> Layout:
                 return (names[column_name(column)], *keys)
         return ()
 
-    def configured(key: str) -> Field:
-        name = getattr(columns, key)
-        return find(name) if name else ()
+    wanted = {key: name for key, name in columns.model_dump().items() if name}
+    configured = {key: field for key, name in wanted.items() if (field := find(name))}
+    # One config serves files of several layouts, so an absent column is said, and is not an error by itself.
+    absent = "".join(f"; there is no {wanted[key]!r} (data.columns.{key})" for key in wanted if key not in configured)
 
     name, questions, answer, truth = _by_columns(find)
-    is_code = truth in (answers.script_tests, answers.contest_tests, answers.paired_tests)
-    if configured("answer"):
-        name, answer, truth, is_code = "configured columns", (configured("answer"),), answers.final_answer, False
-    question = configured("question") or find(*questions)
-    # Files of several layouts are read with one config, so a file that is complete without the setting ignores it.
-    if columns.answer and not answer and len(headers) > 1 and not configured("question"):
-        raise BadRow(f"data.columns.answer is {columns.answer!r}, but the columns are {', '.join(headers[:30])}")
+    if "answer" in configured:
+        name, answer, truth = "configured", (configured["answer"],), answers.final_answer
+    question = configured.get("question") or find(*questions)
     if not question:
         raise BadRow(
-            f"no question among the columns {', '.join(headers[:30]) or '(none)'}. "
+            f"no question among the columns {', '.join(headers[:30]) or '(none)'}{absent}. "
             f"Name one of them {' or '.join(_QUESTIONS[:3])}, or set data.columns.question"
         )
-    source, ability = configured("source") or find("data_source"), configured("ability") or find("ability")
-    return Layout(name, question, answer, truth, is_code, source, ability, find("starter_code"), find("extra_info"))
+    answer_columns = ", ".join(".".join(field) for field in answer if field)
+    return Layout(
+        name=f"{name} ({'.'.join(question)} -> {answer_columns or 'no answer'}{absent})",
+        question=question,
+        answer=answer,
+        truth=truth,
+        is_code=truth in (answers.script_tests, answers.contest_tests, answers.paired_tests),
+        data_source=configured.get("source") or find("data_source"),
+        ability=configured.get("ability") or find("ability"),
+        starter_code=find("starter_code"),
+        extra_info=find("extra_info"),
+    )
 
 
 def _by_columns(find: Callable[..., Field]) -> tuple[str, tuple[str, ...], tuple[Field, ...], Callable[..., Any]]:
@@ -169,6 +176,8 @@ def read_question(value: Any) -> tuple[str, Messages | None]:
         question = value.replace("\r\n", "\n").strip()
         if not question:
             raise BadRow("the question is empty")
+        if question in ("Total", "TOTAL", "Total:", "Grand Total"):
+            raise BadRow("this is a spreadsheet's row of totals, not a question")
         if not question.startswith(('[{"role"', '[{"content"')):
             return question, None
         value = parse_json(question)  # messages in a CSV cell

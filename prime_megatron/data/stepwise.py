@@ -12,7 +12,7 @@ from prime_megatron.data.checking import text_key
 from prime_megatron.data.layouts import read_question
 from prime_megatron.data.rows import BadRow, Row, as_row, column_name, parse_json, preview, unpack
 from prime_megatron.data.sources import Source, find_sources
-from prime_megatron.data.store import stored_table
+from prime_megatron.data.store import StoredTable, locate, stored_table
 from prime_megatron.errors import UserError
 
 STEP_COLUMNS = ("prompt", "completions", "labels")
@@ -37,16 +37,19 @@ def load_stepwise(files: Sequence[str]) -> "LabelledSolutions":
 class LabelledSolutions(Sequence[LabelledSolution]):
     """Reads a solution when it is asked for. A row of raw PRM800K holds several."""
 
-    def __init__(self, tables: list[pa.Table]) -> None:
+    def __init__(self, tables: list[StoredTable]) -> None:
+        def numbers(column: str) -> np.ndarray:
+            return np.concatenate([table.numbers(column) for table in tables])
+
         self._tables = tables
-        self._row_starts = np.cumsum([0, *map(len, tables)])
-        self._ends = np.concatenate([table["solutions"].to_numpy() for table in tables]).cumsum()
-        self._false_steps = np.unique(np.concatenate([table["false_step"].drop_null().to_numpy() for table in tables]))
-        self.rows = len(self._ends)
-        self.distinct_prompts = len(np.unique(np.concatenate([table["prompt_key"].to_numpy() for table in tables])))
+        self._table_starts = np.cumsum([0, *map(len, tables)])
+        self._row_starts = np.concatenate([[0], numbers("solutions").cumsum()])
+        self._false_steps = set(numbers("false_step").tolist())
+        self.rows = int(self._table_starts[-1])
+        self.distinct_prompts = len(np.unique(numbers("prompt_key")))
 
     def __len__(self) -> int:
-        return int(self._ends[-1])
+        return int(self._row_starts[-1])
 
     @overload
     def __getitem__(self, index: int) -> LabelledSolution: ...
@@ -55,19 +58,14 @@ class LabelledSolutions(Sequence[LabelledSolution]):
     def __getitem__(self, index: int | slice) -> LabelledSolution | list[LabelledSolution]:
         if isinstance(index, slice):
             return [self[one] for one in range(len(self))[index]]
-        index = range(len(self))[index]
-        position = int(np.searchsorted(self._ends, index, side="right"))
-        part = int(np.searchsorted(self._row_starts, position, side="right")) - 1
-        row = _named(unpack(self._tables[part]["row"].slice(position - self._row_starts[part], 1))[0])
-        solution = _solutions(row)[1][index - self._ends[position]]
+        position, which = locate(self._row_starts, range(len(self))[index])
+        part, offset = locate(self._table_starts, position)
+        row = _named(self._tables[part].row(offset))
+        solution = _solutions(row)[1][which]
         if "next_response" in row:  # a flattened row rates only its last step; other rows rate the ones before
             for step in range(len(solution.steps) - 1):
-                solution.labels[step] = not self._is_false(_path_key(solution.prompt, solution.steps[: step + 1]))
+                solution.labels[step] = _path_key(solution.prompt, solution.steps[: step + 1]) not in self._false_steps
         return solution
-
-    def _is_false(self, key: int) -> bool:
-        at = np.searchsorted(self._false_steps, np.uint64(key))
-        return at < len(self._false_steps) and int(self._false_steps[at]) == key
 
 
 def _checked_batches(source: Source) -> Iterator[pa.RecordBatch]:
@@ -75,7 +73,7 @@ def _checked_batches(source: Source) -> Iterator[pa.RecordBatch]:
         counts, keys, false_steps = [], [], []
         for number, stored in zip(block.numbers, unpack(block.rows), strict=True):
             try:
-                row = _named(stored)
+                row = _named(as_row(stored))
                 prompt, solutions = _solutions(row)
             except BadRow as fault:
                 raise UserError(f"{source.place(number, block.is_table)}: {fault}.") from fault
@@ -93,8 +91,8 @@ def _checked_batches(source: Source) -> Iterator[pa.RecordBatch]:
         )
 
 
-def _named(stored: bytes | Row) -> Row:
-    return {_name(key): value for key, value in as_row(stored).items()}
+def _named(row: Row) -> Row:
+    return {_name(key): value for key, value in row.items()}
 
 
 def _path_key(prompt: str, steps: list[str]) -> int:

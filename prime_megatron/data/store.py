@@ -5,28 +5,76 @@ import fcntl
 import functools
 import hashlib
 import itertools
+import mmap
 import os
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from prime_megatron.data.rows import Row, as_row, unpack
 from prime_megatron.data.sources import Source
 from prime_megatron.errors import UserError
 
 IN_MEMORY_BYTES = 16 << 20
 
 
+class StoredTable:
+    """Batches with a `row` column. Mapped pages are let go after each read, or they would add up to the whole file."""
+
+    def __init__(self, batches: Iterable[pa.RecordBatch], mapping: mmap.mmap | None = None) -> None:
+        self._mapping = mapping
+        self._batches = list(self._releasing(batches))
+        self._starts = np.cumsum([0, *map(len, self._batches)])
+        self.is_table = pa.types.is_struct(self._batches[0].schema.field("row").type)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def chunks(self, column: str) -> Iterator[pa.Array]:
+        return self._releasing(batch[column] for batch in self._batches)
+
+    def numbers(self, column: str) -> np.ndarray:
+        """A column's values, without its nulls."""
+        return np.concatenate([np.array(chunk.drop_null()) for chunk in self.chunks(column)])
+
+    def cell(self, column: str, index: int) -> Any:
+        part, offset = locate(self._starts, index)
+        (value,) = unpack(self._batches[part][column].slice(offset, 1))
+        self._release()
+        return value
+
+    def row(self, index: int) -> Row:
+        return as_row(self.cell("row", index))
+
+    def _releasing(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            yield item
+            self._release()
+
+    def _release(self) -> None:
+        if self._mapping is not None:
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def locate(starts: np.ndarray, index: int) -> tuple[int, int]:
+    """Which of several consecutive parts holds `index`, and where in it."""
+    part = int(np.searchsorted(starts, index, side="right")) - 1
+    return part, int(index - starts[part])
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("PRIME_MEGATRON_CACHE") or "~/.cache/prime-megatron").expanduser() / "data"
 
 
-def stored_table(source: Source, options: str, batches: Iterator[pa.RecordBatch]) -> pa.Table:
+def stored_table(source: Source, options: str, batches: Iterator[pa.RecordBatch]) -> StoredTable:
     """The table of `batches`, which are not drawn if the cache has them. `options` is all else that they depend on."""
     entry = _digest(repr(([os.path.abspath(file) for file in source.files], source.name.partition("@")[2], options)))
     file = cache_folder() / f"{entry}-{_state(source)}.arrow"
-    if source.files and (table := _mapped(file)) is not None:
+    if source.files and (table := _cached(file)) is not None:
         return table
     held, size = [], 0
     for batch in batches:
@@ -37,11 +85,11 @@ def stored_table(source: Source, options: str, batches: Iterator[pa.RecordBatch]
     else:
         if not held:
             raise UserError(f"{source.name} has no rows.")
-        return pa.Table.from_batches(held)
+        return StoredTable(held)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with _turn(file.with_name(f"{entry}.lock")) as alone:
-            if (table := _mapped(file)) is not None:
+            if (table := _cached(file)) is not None:
                 return table
             if alone:  # earlier versions of the source, and what a killed writer left
                 for old in file.parent.glob(f"{entry}-*"):
@@ -69,11 +117,18 @@ def _code_digest() -> str:
     return _digest("".join(file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))))
 
 
-def _mapped(file: Path) -> pa.Table | None:
+def _map(file: Path) -> StoredTable:
+    with file.open("rb") as opened:
+        mapping = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+    reader = pa.ipc.open_file(pa.py_buffer(mapping))
+    return StoredTable(map(reader.get_batch, range(reader.num_record_batches)), mapping)
+
+
+def _cached(file: Path) -> StoredTable | None:
     """None if the file is absent or damaged: it is only a cache."""
     try:
-        return pa.ipc.open_file(pa.memory_map(str(file))).read_all()
-    except (OSError, pa.ArrowInvalid):
+        return _map(file)
+    except (OSError, ValueError):
         return None
 
 
@@ -89,13 +144,13 @@ def _turn(lock: Path) -> Iterator[bool]:
         yield alone
 
 
-def _write(file: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> pa.Table:
+def _write(file: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> StoredTable:
     partial = file.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         with pa.OSFile(str(partial), "wb") as sink, pa.ipc.new_file(sink, schema) as writer:
             for batch in batches:
                 writer.write_batch(batch)
-        table = pa.ipc.open_file(pa.memory_map(str(partial))).read_all()
+        table = _map(partial)
         partial.replace(file)
         return table
     finally:

@@ -31,7 +31,7 @@ def read_text(binary: IO[bytes], name: str, suffix: str, known_columns: Collecti
     with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as file:
         head = file.read(_PIECE_CHARACTERS).lstrip()
         file.seek(0)
-        if "\0" in head[:1024]:
+        if "\0" in head[:16] or start == b"PK\3\4":
             kind = "a spreadsheet or an archive" if start == b"PK\3\4" else "a binary file"
             raise UserError(f"{name} is {kind}. Save it as parquet, JSONL, JSON, CSV or TSV.")
         if not head:
@@ -125,7 +125,8 @@ def _table(file: TextIO, name: str, known_columns: Collection[str]) -> Rows:
                     f"A cell that holds {delimiter!r} needs double quotes around it."
                 )
             stripped = [cell.lstrip("\ufeff").strip() for cell in cells]
-            if any(stripped) and stripped != header:  # tables joined with `cat` repeat the header
+            # Tables joined with `cat` repeat the header, and one copied from a chat ends with its fence.
+            if any(stripped) and stripped not in (header, ["```"]):
                 _encode("".join(cells), name, line)
                 yield line, to_json({key: cell or None for key, cell in itertools.zip_longest(header, cells) if key})
             line = skipped + reader.line_num + 1
@@ -138,16 +139,14 @@ def _table(file: TextIO, name: str, known_columns: Collection[str]) -> Rows:
 def _find_header(lines: list[str], name: str, known_columns: Collection[str]) -> tuple[int, str]:
     """The first line, and the delimiter, that give the most known column names."""
 
-    def fit(candidate: tuple[int, str]) -> tuple[int, bool]:
-        cells = next(csv.reader([lines[candidate[0]]], delimiter=candidate[1], skipinitialspace=True), [])
-        return len({column_name(cell) for cell in cells}.intersection(known_columns)), len(cells) > 1
-
-    def rank(candidate: tuple[int, str]) -> tuple[int, bool, bool]:
-        known, several = fit(candidate)
+    def fit(candidate: tuple[int, str]) -> tuple[int, bool, bool]:
+        line, delimiter = candidate
+        cells = next(csv.reader([lines[line]], delimiter=delimiter, skipinitialspace=True), [])
+        known = {column_name(cell) for cell in cells}.intersection(known_columns)
         # A lone column has no delimiter to go by. A tab leaves the commas in its questions alone.
-        return known, several, not several and candidate[1] == "\t"
+        return len(known), len(cells) > 1, len(cells) == 1 and delimiter == "\t"
 
-    best = max(itertools.product(range(len(lines)), _DELIMITERS), key=rank)
+    best = max(itertools.product(range(len(lines)), _DELIMITERS), key=fit)
     if not fit(best)[0]:
         raise UserError(
             f"{name} has no header with a known column name; it starts with {preview(lines[0].strip())}. "
