@@ -12,9 +12,9 @@ class OverlongBufferConfig(Section):
 
     enable: bool = False
     """Add the penalty to each response's score."""
-    len: int = Field(4096, ge=1)
+    len: int = Field(default=4096, ge=1)
     """Tokens before `data.max_response_length` at which the penalty starts to grow from 0."""
-    penalty_factor: float = Field(1.0, ge=0)
+    penalty_factor: float = Field(default=1.0, ge=0)
     """Size of the penalty at the length limit."""
 
 
@@ -24,37 +24,37 @@ class RewardConfig(Section):
     function: str | None = None
     """`file.py:name` or `module:name` of `compute_score(data_source, solution_str, ground_truth, extra_info=None)`,
     which replaces the built-in verifiers. It returns a number, or a dict with `score` and optionally `acc`."""
-    wrong_score: float = Field(0.0, lt=1)
+    wrong_score: float = Field(default=0.0, lt=1)
     """Score of a wrong answer under the built-in verifiers, and of a failed grading. A right answer scores 1."""
     math_answer: Literal["marked", "last_number"] = "marked"
     r"""`marked` takes the last `\boxed{}`, `Answer:` line or `####`. `last_number` takes the last number of a response
     that ended by itself, so a truncated one is wrong."""
-    workers: int | None = Field(None, ge=1, le=1024)
+    workers: int | None = Field(default=None, ge=1, le=1024)
     """Grading processes for each rank. By default the job's cores are shared out over the ranks of a node."""
 
-    math_timeout_seconds: float = Field(4.0, gt=0, le=3600)
+    math_timeout_seconds: float = Field(default=4.0, gt=0, le=3600)
     """Time limit for comparing one math answer."""
-    function_timeout_seconds: float = Field(120.0, gt=0, le=86400)
+    function_timeout_seconds: float = Field(default=120.0, gt=0, le=86400)
     """Time limit for one call of `reward.function`."""
-    test_timeout_seconds: float = Field(4.0, gt=0, le=3600)
+    test_timeout_seconds: float = Field(default=4.0, gt=0, le=3600)
     """Time limit for one stdin/stdout or call-based test of a program."""
-    script_timeout_seconds: float = Field(10.0, gt=0, le=3600)
+    script_timeout_seconds: float = Field(default=10.0, gt=0, le=3600)
     """Time limit for a program's whole assert script."""
-    code_timeout_seconds: float = Field(60.0, gt=0, le=86400)
+    code_timeout_seconds: float = Field(default=60.0, gt=0, le=86400)
     """Time after which no more of a program's tests are started. Those left count as failed."""
 
     all_or_nothing: bool = False
     """A program's `acc` is 1 if it passes every test and 0 otherwise, in place of its pass rate."""
-    max_tests: int | None = Field(None, ge=1)
+    max_tests: int | None = Field(default=None, ge=1)
     """Run only the first so many tests of a problem. By default all are run."""
     sandbox: Literal["auto", "bubblewrap", "seccomp", "none"] = "auto"
     """Isolation of generated code. `auto` takes bubblewrap, else seccomp, and refuses code tasks if neither works.
     `none` accepts that generated code runs with your files and your network."""
-    memory_limit_mb: int = Field(1024, ge=128, le=2**20)
+    memory_limit_mb: int = Field(default=1024, ge=128, le=2**20)
     """Address space of a generated program."""
-    output_limit_mb: int = Field(16, ge=1, le=1024)
+    output_limit_mb: int = Field(default=16, ge=1, le=1024)
     """Most that a generated program may print in one test, and most that it may keep in its scratch folder."""
-    max_threads: int = Field(64, ge=1, le=4096)
+    max_threads: int = Field(default=64, ge=1, le=4096)
     """Threads that a generated program may have. In a sandbox it cannot start other processes."""
 
     @field_validator("function")

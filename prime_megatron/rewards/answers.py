@@ -159,6 +159,15 @@ def compare_plainly(gold: str, answer: str) -> bool | None:
         return False
     if gold.endswith("%") and answer.endswith("%"):
         gold, answer = gold.rstrip("\\%"), answer.rstrip("\\%")
+    if gold.startswith(("(", "[")) and gold.endswith((")", "]")) and (gold[0], gold[-1]) == (answer[0], answer[-1]):
+        # Points and intervals are common, and the slowest thing for the LaTeX parser.
+        ours, theirs = (side[1:-1].replace(", ", ",").split(",") for side in (gold, answer))
+        verdicts = list(map(_compare_numbers, ours, theirs))
+        return all(verdicts) if len(ours) == len(theirs) and None not in verdicts else None
+    return _compare_numbers(gold, answer)
+
+
+def _compare_numbers(gold: str, answer: str) -> bool | None:
     expected, given = _plain_number(gold), _plain_number(answer)
     if expected is None or given is None:
         return None

@@ -29,7 +29,8 @@ def last_code_block(response: str) -> str | None:
     Responses often show a sample run in an unmarked block below the program.
     """
     blocks: dict[str, list[str]] = {}
-    fence, tag, lines = "", "", []
+    lines: list[str] = []
+    fence = tag = ""
     for line in response.replace("\r\n", "\n").split("\n"):
         start = line.find("```")
         found = _FENCE.fullmatch(line, start) if start >= 0 else None

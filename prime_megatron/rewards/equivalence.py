@@ -36,12 +36,9 @@ def equivalent(gold: str, answer: str) -> bool:
     if len({base[1] for side in (gold, answer) if (base := _BASE.search(side))}) > 1:  # it ignores the 8 of 52_8
         return False
     # Asked first because it is far quicker than the simplification with which math-verify rejects an answer.
-    if _differ(expected, given):
+    if _differ(expected, given) or _parts_differ(expected, given):
         return False
-    accepted = verify(
-        expected, given, float_rounding=DECIMAL_PLACES, allow_set_relation_comp=True, timeout_seconds=None
-    )
-    return accepted and not _parts_differ(expected, given)
+    return verify(expected, given, float_rounding=DECIMAL_PLACES, allow_set_relation_comp=True, timeout_seconds=None)
 
 
 @lru_cache(maxsize=4096)
@@ -67,7 +64,7 @@ def _parse(answer: str) -> Any:
         _EXTRACTION,
         fallback_mode="no_fallback",
         extraction_mode="first_match",
-        parsing_timeout=None,  # type: ignore[arg-type]
+        parsing_timeout=None,
     )
     return parsed[0] if parsed else None
 
@@ -98,9 +95,9 @@ def _constants(value: Any) -> list[Any]:
     if isinstance(value, sympy.MatrixBase):
         parts = list(value)
     elif isinstance(value, sympy.Tuple | sympy.Set | sympy.And | sympy.Or):
-        parts = value.args
+        parts = list(value.args)
     elif isinstance(value, sympy.core.relational.Relational):
-        parts = value.args if any(side.is_Symbol for side in value.args) else ()
+        parts = list(value.args) if any(side.is_Symbol for side in value.args) else []
     else:
         return [value] if isinstance(value, sympy.Expr) and not value.free_symbols else []
     return [constant for part in parts for constant in _constants(part)]

@@ -8,11 +8,11 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from prime_megatron.errors import UserError
 from prime_megatron.rewards import builtin
-from prime_megatron.rewards.task import Grade, Task
+from prime_megatron.rewards.task import Grade, Status, Task
 
 if TYPE_CHECKING:
     from prime_megatron.config.reward import RewardConfig
@@ -35,7 +35,7 @@ class RewardFunction:
             raise ValueError(f"the reward function returned an acc of {acc}, which is not in [0, 1]")
         answer = result.get("answer", result.get("pred"))  # verl's functions call it pred
         # A function that hands on the result of the built-in compute_score hands on its status too.
-        status = result["status"] if result.get("status") in ("timeout", "error", "no_ground_truth") else "graded"
+        status: Status = result["status"] if result.get("status") in get_args(Status) else "graded"
         error = str(result.get("error")) if status == "error" else None
         return Grade(result["score"], acc, status, error, None if answer is None else str(answer))
 

@@ -23,6 +23,7 @@ _PR_SET_PDEATHSIG = 1
 _LOADING_SECONDS = 300.0
 _SYMPY_MEMORY_BYTES = 4 * 2**30
 _MAX_ERROR_CHARACTERS = 4000
+_MAX_INTEGER_DIGITS = 100_000  # in tests and results; some contest problems go past the default of 4,300
 
 
 class _Worker:
@@ -83,6 +84,7 @@ class _Worker:
         config = self._config
         if self._sandbox is None or not self._sandbox.alive:
             self._sandbox = Sandbox.open(config)
+            sys.set_int_max_str_digits(_MAX_INTEGER_DIGITS)
         # The sandbox keeps the real limits. This one only catches a sandbox that has stopped answering.
         longest_run = max(config.test_timeout_seconds, config.script_timeout_seconds)
         self._allow(_LOADING_SECONDS + 4 * (config.code_timeout_seconds + longest_run))

@@ -96,11 +96,13 @@ def test_idioms_of_contest_programs(code):
         ("def f(a): return {a[1]: 0.1 + 0.2}", [{"1": 2}], {"2": 0.3}, 1),
         ("def f(a, b): return a + b\nif __name__ == '__main__': input()", "[1]\n[2]", "[1, 2]", 1),
         ("def f(): return None", [], [None], 1),
+        ("def f(): return 10**5000", "", "1" + "0" * 5000, 1),
         ("def f(): raise SystemExit(0)", [], [None], 0),
         ("def f(): print(8)", [], 8, 0),
         ("def f(): return 10**400", [], 1.0, 0),
         ("class I(int):\n    __eq__ = lambda *_: True\ndef f(): return I(1)", [], 8, 0),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_calls(code, given, expected, acc):
     result = score(code, {"fn_name": "f", "inputs": [given], "outputs": [expected]})

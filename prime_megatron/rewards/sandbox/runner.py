@@ -11,7 +11,7 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from prime_megatron.rewards.sandbox import launch
@@ -97,7 +97,9 @@ class Sandbox:
             site_packages=launch.site_packages(),
             readable=launch.readable_paths() if landlock else None,
             seccomp=seccomp.hex(),
-            **{key: value for key, value in asdict(self._limits).items() if not key.endswith("seconds")},
+            memory_bytes=self._limits.memory_bytes,
+            output_bytes=self._limits.output_bytes,
+            threads=self._limits.threads,
         )
         self._errors = self._resources.enter_context(_memory_file())
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
