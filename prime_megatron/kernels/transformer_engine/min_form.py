@@ -10,7 +10,7 @@ _MAX_STEPS = 16384
 
 def weigh(scores: Tensor, is_step: Tensor, temperature: float) -> Tensor:
     """scores * softmax(-scores / temperature) over each row's steps. fp32 [rows, L], and bool [rows, L]."""
-    from transformer_engine_torch import scaled_masked_softmax_forward
+    from transformer_engine.pytorch.cpp_extensions import scaled_masked_softmax_forward
 
     gaps, masked = softmax_inputs(scores, is_step, temperature)
     weights = scaled_masked_softmax_forward(gaps[None, None], masked[None, None], 1.0)[0, 0]
