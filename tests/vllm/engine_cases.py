@@ -1,0 +1,207 @@
+"""Run by test_engine.py under torchrun, because vLLM patches torch and starts once in a process.
+
+Usage: engine_cases.py MODEL_FOLDER TENSOR_PARALLEL RESULTS_FOLDER CASE...
+"""
+
+import json
+import os
+import random
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+from prime_megatron.architecture import Architecture
+from prime_megatron.config.schema import RolloutConfig
+from prime_megatron.errors import RunError, UserError
+from prime_megatron.rollout.engine import Request, Sampling
+from prime_megatron.rollout.vllm_engine import STEPS_PER_ADVANCE, VllmEngine
+
+PROMPT = [3 + 7 * index % 90 for index in range(70)]  # two whole blocks, so the prefix cache is in play
+SAMPLING = Sampling(max_tokens=8, stop_ids=frozenset())
+MAX_LENGTH = 192
+ON_GPU = torch.cuda.is_available()
+TOLERANCE = 0.1 if ON_GPU else 1e-4  # bfloat16 there
+
+
+class Cases:
+    def __init__(self, folder, tensor_parallel):
+        self.folder = folder
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.config = RolloutConfig(tensor_parallel=tensor_parallel, max_sequences=8, gpu_memory_utilization=0.2)
+        self.state_before = process_state()
+        self.engine = self.start(self.config)
+        self.state_after = process_state()
+        self.requests = 0
+
+    def start(self, config):
+        dtype = torch.bfloat16 if ON_GPU else torch.float32
+        architecture = Architecture.from_folder(self.folder)
+        return VllmEngine(self.folder, architecture, config, dtype=dtype, max_length=MAX_LENGTH, seed=1)
+
+    def weights(self):
+        """All in one buffer, which the next tensor overwrites, as a trainer's bucket is."""
+        buffer = torch.empty(max(p.numel() for p in self.model.parameters()), device="cuda" if ON_GPU else "cpu")
+        for name, parameter in self.model.named_parameters():
+            yield name, buffer[: parameter.numel()].view_as(parameter).copy_(parameter.detach())
+
+    def submit(self, seeds=(1, 2), prompt=PROMPT, **sampling):
+        self.requests += 1
+        self.engine.submit(Request(self.requests, prompt, list(seeds), replace(SAMPLING, **sampling)))
+        return self.requests
+
+    def generate(self, **options):
+        request = self.submit(**options)
+        for _ in range(20):
+            if finished := self.engine.advance():
+                assert list(finished) == [request]
+                return finished[request]
+        raise AssertionError("the group never finished")
+
+    @torch.no_grad()
+    def logits(self, response):
+        return self.model(torch.tensor([PROMPT + response.token_ids])).logits[0, len(PROMPT) - 1 : -1]
+
+    def gap(self, response, temperature=1.0):
+        log_probs = (self.logits(response) / temperature).log_softmax(-1)
+        expected = log_probs[range(len(log_probs)), response.token_ids]
+        assert len(response.log_probs) == len(expected)
+        return (expected - torch.tensor(response.log_probs)).abs().mean().item()
+
+    def resync(self, weights):
+        self.engine.sleep()
+        self.engine.wake(weights)
+
+    def start_leaves_the_process_as_it_was(self):
+        assert self.state_after == self.state_before
+
+    def starts_without_the_checkpoints_weights(self):
+        self.engine._vllm.wake_up()
+        assert not self.gap(self.generate()[0]) < 0.1
+
+    def log_probs_match_hugging_face_at_the_temperature(self):
+        for temperature in (1.0, 0.5):
+            for response in self.generate(temperature=temperature):
+                assert self.gap(response, temperature) < TOLERANCE < self.gap(response, temperature / 2)
+
+    def greedy_decoding_reports_log_probs_at_temperature_one(self):
+        first, second = self.generate(temperature=0)
+        assert first.token_ids == second.token_ids
+        assert self.gap(first) < TOLERANCE
+        assert ON_GPU or first.token_ids == self.logits(first).argmax(-1).tolist()
+
+    def top_k_and_top_p_narrow_the_choice(self):
+        for options in ({"top_k": 1}, {"top_p": 1e-4}):
+            assert self.generate(**options)[0].token_ids == self.generate(temperature=0)[0].token_ids
+
+    def a_response_depends_on_its_own_seed_only(self):
+        first = [response.token_ids for response in self.generate(seeds=[5, 6, 2**63 - 1])]
+        second = [response.token_ids for response in self.generate(seeds=[2**63 - 1, 9, 5])]
+        assert (second[0], second[2]) == (first[2], first[0])
+        assert len({tuple(ids) for ids in first + second}) == 4
+
+    def any_stop_id_ends_a_response_and_stays_in_it(self):
+        (free,) = self.generate(seeds=[3])
+        assert free.truncated and len(free.token_ids) == 8
+        stop = free.token_ids[3]
+        end = free.token_ids.index(stop) + 1
+        for max_tokens in (8, end):  # a stop token in the last place is no truncation
+            (stopped,) = self.generate(seeds=[3], stop_ids=frozenset({102, stop}), max_tokens=max_tokens)
+            assert stopped.token_ids == free.token_ids[:end] and not stopped.truncated
+
+    def the_checkpoints_generation_config_is_ignored(self):
+        responses = self.generate(seeds=range(8), temperature=2.0, max_tokens=MAX_LENGTH - len(PROMPT))
+        assert any(0 in response.token_ids[:-1] for response in responses)  # its EOS
+        assert {len(response.token_ids) for response in responses} == {MAX_LENGTH - len(PROMPT)}
+
+    def advance_is_bounded_and_aborted_groups_never_return(self):
+        long = {"max_tokens": STEPS_PER_ADVANCE + 8}
+        short, running, kept = self.submit(), self.submit(**long), self.submit(**long)
+        waiting = self.submit(seeds=range(9), **long)  # more than max_sequences
+        assert list(self.engine.advance()) == [short]
+        self.engine.abort([short, running, waiting])
+        assert list(self.engine.advance()) == [kept]
+        assert self.engine.advance() == {}
+        assert not self.engine._vllm.has_unfinished_requests()
+
+    def new_weights_replace_the_old_and_the_prefix_cache(self):
+        before = self.generate()[0]
+        self.submit(max_tokens=100)
+        self.engine.advance()
+        self.engine.abort([self.requests])
+        generator = torch.Generator().manual_seed(1)
+        for parameter in self.model.parameters():
+            parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
+        assert self.gap(before) > 0.1
+        self.engine.sleep()
+        if not ON_GPU:  # where sleep keeps the weights
+            self.engine._vllm.apply_model(lambda model: [p.data.fill_(torch.nan) for p in model.parameters()])
+        self.engine.wake(self.weights())
+        assert self.gap(self.generate()[0]) < TOLERANCE
+
+    def a_missing_or_unknown_tensor_is_an_error(self):
+        lost = "model.layers.1.self_attn.k_proj.weight"  # part of a fused parameter
+        with pytest.raises(RunError, match=f"left 1 of .*{lost}"):
+            self.resync(item for item in self.weights() if item[0] != lost)
+        self.engine._vllm.wake_up()
+        with pytest.raises(RunError, match=r"sent model\.norm\.bias"):
+            self.resync(iter([("model.norm.bias", torch.zeros(1))]))
+        self.engine._vllm.wake_up()
+
+    def the_ranks_of_a_replica_agree_and_one_leads(self):
+        size = self.config.tensor_parallel
+        seen = [None] * dist.get_world_size()
+        responses = self.generate(seeds=[self.engine.replica])
+        dist.all_gather_object(seen, (self.engine.replica, self.engine.leads, responses))
+        assert self.engine.replicas == len(seen) // size
+        for rank, (replica, leads, responses) in enumerate(seen):
+            assert (replica, leads, responses) == (rank // size, rank % size == 0, seen[replica * size][2])
+
+    def impossible_settings_are_refused(self):
+        with pytest.raises(UserError, match=r"temperatures up to 2, not 2\.5"):
+            self.submit(temperature=2.5)
+        with pytest.raises(UserError, match=r"rollout\.tensor_parallel=3 .* These work: \[1"):
+            self.start(RolloutConfig(tensor_parallel=3))
+
+    def sleep_gives_the_gpus_memory_back(self):
+        awake, total = torch.cuda.mem_get_info()
+        self.engine.sleep()
+        assert torch.cuda.mem_get_info()[0] - awake > 0.1 * total
+        self.engine.wake(self.weights())
+        assert self.gap(self.generate()[0]) < TOLERANCE
+
+
+def process_state():
+    variables = [os.environ.get(name) for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD")]
+    return variables, random.getstate(), torch.get_rng_state().tolist()
+
+
+def main(folder, tensor_parallel, results_folder, *names):
+    if ON_GPU:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("cpu:gloo,cuda:nccl" if ON_GPU else "gloo")
+    cases = Cases(Path(folder), int(tensor_parallel))
+    failures = {}
+    for name in names:
+        if not name.startswith("start"):
+            cases.engine.wake(cases.weights())
+        try:
+            getattr(cases, name)()
+            failures[name] = None
+        except (Exception, pytest.fail.Exception):  # noqa: BLE001  # reported by the case's own test
+            failures[name] = traceback.format_exc()
+        if not cases.engine._vllm.is_sleeping():
+            cases.engine.sleep()
+    cases.engine.close()
+    dist.barrier()  # the trainer's group outlives the engine
+    Path(results_folder, f"rank{dist.get_rank()}.json").write_text(json.dumps(failures))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
