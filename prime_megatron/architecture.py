@@ -86,6 +86,9 @@ class Architecture:
         """The longest sequence that full attention computes as the model was trained."""
         return min(self.max_positions, self.sliding_window or self.max_positions)
 
+    def usable_length(self, limit: int | None) -> int:
+        return min(self.context_length, limit or self.context_length)
+
     def check_length(self, tokens: int) -> None:
         if tokens <= self.context_length:
             return

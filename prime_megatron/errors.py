@@ -1,4 +1,4 @@
-"""The failures that the command line reports as one message, without a traceback."""
+"""The exceptions that the command line reports as one message, without a traceback."""
 
 
 class UserError(ValueError):
@@ -7,3 +7,7 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A run that cannot go on, for a cause that the message names. Exit status 1."""
+
+
+class StopRequested(Exception):
+    """All ranks have agreed to stop, and abandoned a rollout or an evaluation. No model has changed since it began."""

@@ -13,6 +13,7 @@ from prime_megatron.config.kernels import KernelsConfig
 from prime_megatron.config.reward import RewardConfig
 from prime_megatron.config.section import Section
 from prime_megatron.config.tracking import TrackingConfig
+from prime_megatron.errors import UserError
 
 
 class RunConfig(Section):
@@ -48,6 +49,15 @@ class ParallelConfig(Section):
     """Ranks that split the layers between them. Data parallelism takes the remaining ranks."""
     sequence: bool = True
     """With `tensor` above 1, split the norms' activations too."""
+
+    def data_parallel_size(self, ranks: int) -> int:
+        replica = self.tensor * self.pipeline
+        if ranks % replica:
+            raise UserError(
+                f"parallel.tensor={self.tensor} × parallel.pipeline={self.pipeline} needs a multiple of {replica} "
+                f"ranks, and this job has {ranks}; pass --nproc {replica}, or change the layout"
+            )
+        return ranks // replica
 
 
 class RolloutConfig(Section):
@@ -147,3 +157,11 @@ class Config(Section):
         if self.algorithm.name == "prime":
             return "implicit"
         return "step" if self.algorithm.name == "pure" and self.algorithm.process_reward_coef else None
+
+    @property
+    def model_paths(self) -> dict[str, str]:
+        """The models that an RL run reads, by key."""
+        paths = {"model.path": self.model.path}
+        if self.reward_model_kind and self.reward_model.path:
+            paths["reward_model.path"] = self.reward_model.path
+        return paths

@@ -45,6 +45,10 @@ class RunLog:
         self._display = Display(resume_step or 0, total_steps)
         self._trackers = Trackers(config, resume_step, self.warn)
 
+    def expect(self, total_steps: int) -> None:
+        """A run by epochs learns its length as it goes."""
+        self._total_steps = self._display.total_steps = total_steps
+
     def say(self, message: str) -> None:
         self._display.say(message)
 

@@ -63,7 +63,7 @@ class Display:
     """All that a run prints. Messages may quote data and models, so none is read as markup or control codes."""
 
     def __init__(self, step: int, total_steps: int) -> None:
-        self._total_steps = total_steps
+        self.total_steps = total_steps
         self._step_seconds: deque[float] = deque(maxlen=_PACE_STEPS)
         self._last_time = time.monotonic()
         # FORCE_COLOR makes rich take a log file for a terminal.
@@ -98,15 +98,15 @@ class Display:
         headline = _describe(record, _HEADLINE)
         held_out = _describe(record, {name: label + " {:.1%}" for name, label in HELD_OUT.items()})
         left = []
-        if 0 < step < self._total_steps:
-            left = [f"{format_duration(fmean(self._step_seconds) * (self._total_steps - step))} left"]
-        counter = f"step {step}/{self._total_steps}"
+        if 0 < step < self.total_steps:
+            left = [f"{format_duration(fmean(self._step_seconds) * (self.total_steps - step))} left"]
+        counter = f"step {step}/{self.total_steps}"
         if not self._console.is_interactive:
             self.say("  ".join([counter, *headline, *_describe(record, _DETAIL), *held_out, *left]))
             return
         if held_out:
             self.say("  ".join([counter, *held_out]))
-        self._bar.update(self._task, completed=step, status="  ".join(headline + left))
+        self._bar.update(self._task, completed=step, total=self.total_steps, status="  ".join(headline + left))
         self._show_bar()
 
     def close(self) -> None:

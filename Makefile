@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Without bytecode, every process spends seconds compiling the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: quickstart test lint test-vllm test-kernels test-slurm test-image-stack bench bench-gpu docs
+
+quickstart: .venv/installed
+	$(BIN)/prime-megatron train quickstart
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-vllm: .venv/installed-dev
+	.ci/env/vllm.sh
+	.cache/vllm/bin/python -m pytest -m vllm tests/vllm
+
+test-kernels: .venv/installed-dev
+	.ci/env/kernels.sh
+	.cache/kernels/bin/python -m pytest -m kernels tests/kernels
+
+test-slurm: .venv/installed-dev
+	.ci/env/slurm.sh
+	$(BIN)/python -m pytest -m slurm tests/slurm
+
+test-image-stack: .venv/installed-dev
+	.ci/env/image-stack.sh
+	.cache/image-stack/bin/python -m pytest -n 2 --dist loadfile tests/backend tests/workers tests/test_layouts.py tests/test_checkpoint_format.py
+
+bench: .venv/installed
+	.ci/env/trl.sh
+	$(BIN)/python -m benchmarks.cpu
+
+bench-gpu:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
+
+docs: .venv/installed
+	$(BIN)/python -m prime_megatron.config.reference > docs/config.md
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "prime-megatron needs Python 3.11 or newer; pass PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@ .venv/installed

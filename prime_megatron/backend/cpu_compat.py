@@ -1,0 +1,91 @@
+"""Lets Megatron-Core, which says "cuda" throughout, run unchanged on a CPU. With a GPU, nothing is altered.
+
+Megatron's modules get a stand-in for their global name `torch`. Patching torch itself would reach every other library.
+"""
+
+import contextlib
+import importlib
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+CPU = torch.device("cpu")
+MODULES = (
+    "models.gpt.gpt_layer_specs",
+    "distributed",
+    "optimizer",
+    "pipeline_parallel.schedules",
+    "dist_checkpointing.strategies.torch",
+)
+
+
+class _Overlay:
+    """A module with a few attributes replaced."""
+
+    def __init__(self, module: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _on_cpu(create: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def created(*args: Any, device: Any = None, **options: Any) -> torch.Tensor:
+        return create(*args, device=CPU if str(device).startswith("cuda") else device, **options)
+
+    return created
+
+
+def import_megatron() -> None:
+    on_gpu = torch.cuda.is_available()
+    compile_ = torch.compile
+    if not on_gpu:  # Megatron decorates small functions at import, and compiling them for a CPU needs a C++ compiler
+        torch.compile = lambda function=None, **_: function or (lambda later: later)  # type: ignore[assignment]
+    try:
+        with warnings.catch_warnings(action="ignore"):  # one for each optional library that is absent
+            for name in MODULES:
+                importlib.import_module(f"megatron.core.{name}")
+    finally:
+        torch.compile = compile_
+    if not on_gpu:
+        _redirect_cuda()
+
+
+def _redirect_cuda() -> None:
+    cuda = _Overlay(
+        torch.cpu,  # has streams, events and synchronize, all of which do nothing
+        is_available=lambda: False,
+        current_device=lambda: CPU,
+        is_current_stream_capturing=lambda: False,
+        manual_seed=torch.default_generator.manual_seed,
+        get_rng_state=torch.get_rng_state,
+        nvtx=torch.cuda.nvtx,
+    )
+    factories = {name: _on_cpu(getattr(torch, name)) for name in ("empty", "zeros", "ones", "tensor")}
+    stand_in = _Overlay(torch, cuda=cuda, **factories)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = stand_in
+    vars(sys.modules["megatron.core.tensor_parallel.random"]).update(
+        _get_cuda_rng_state=lambda *_, **__: torch.get_rng_state(),
+        _set_cuda_rng_state=lambda state, *_, **__: torch.set_rng_state(state),
+    )
+
+
+class _TensorsPassForCuda(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.cuda:
+            return args[0]
+        result = function(*args, **(kwargs or {}))
+        if function is torch.Tensor.type and isinstance(result, str):
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+
+def constructing() -> contextlib.AbstractContextManager[Any]:
+    """Megatron's constructors also call `tensor.cuda()` and check `tensor.type()`, which no stand-in module sees."""
+    return contextlib.nullcontext() if torch.cuda.is_available() else _TensorsPassForCuda()

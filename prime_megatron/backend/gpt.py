@@ -1,0 +1,118 @@
+"""Builds this rank's part of a model as a Megatron `GPTModel`, with its weights still unset."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+from torch import Tensor, nn
+
+from prime_megatron.architecture import Architecture
+from prime_megatron.backend import cpu_compat
+from prime_megatron.backend.layers import LayerConfig, local_block
+from prime_megatron.backend.mesh import Mesh
+from prime_megatron.kernels.choice import Kernels
+from prime_megatron.tensors import Head
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where and how every model of a run computes."""
+
+    mesh: Mesh
+    dtype: torch.dtype
+    kernels: Kernels
+    share_prompts: bool = True
+    recompute_activations: bool = False
+
+
+class Trunk(GPTModel):
+    """Stops at the final norm. The head runs later, on the positions that matter, a chunk at a time."""
+
+    def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
+        return hidden_states
+
+    @property
+    def vocabulary_weight(self) -> Tensor:
+        tied = self.share_embeddings_and_output_weights
+        return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+
+
+def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, trainable: bool) -> Trunk:
+    mesh = runtime.mesh
+    stages = architecture.layers_per_stage(mesh.groups.pp.size())
+    fused = runtime.kernels.layers == "transformer_engine"
+    if fused:
+        spec = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=architecture.qk_norm)
+    else:
+        spec = local_block(stages[mesh.groups.pp.rank()], architecture.qk_norm)
+    with cpu_compat.constructing(), warnings.catch_warnings(action="ignore"):
+        trunk = Trunk(
+            _layer_config(architecture, stages, runtime, trainable),
+            spec,
+            vocab_size=architecture.padded_vocab_size(mesh.groups.tp.size()),
+            max_sequence_length=architecture.max_positions,
+            pre_process=mesh.is_first_stage,
+            post_process=mesh.is_last_stage,
+            share_embeddings_and_output_weights=architecture.tied_embeddings and head == "language",
+            position_embedding_type="rope" if fused else "none",
+            pg_collection=mesh.groups,
+        )
+    if fused:
+        trunk.rotary_pos_emb.inv_freq = torch.tensor(architecture.rope_frequencies, device=mesh.device)
+    if mesh.is_last_stage and head != "language":
+        width = architecture.hidden_size
+        score = nn.Linear(width, 2)
+        score_layers = score if head == "classifier" else nn.Sequential(nn.Linear(width, width), nn.ReLU(), score)
+        trunk.output_layer = score_layers.to(runtime.dtype)
+    return trunk.to(mesh.device).requires_grad_(trainable)
+
+
+def _layer_config(architecture: Architecture, stages: list[int], runtime: Runtime, trainable: bool) -> LayerConfig:
+    mesh, fused = runtime.mesh, runtime.kernels.layers == "transformer_engine"
+    layout = [["decoder"] * layers for layers in stages]
+    layout[0].insert(0, "embedding")
+    layout[-1].append("loss")
+    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return LayerConfig(
+        kernels=runtime.kernels,
+        num_layers=architecture.layers,
+        hidden_size=architecture.hidden_size,
+        ffn_hidden_size=architecture.mlp_size,
+        num_attention_heads=architecture.heads,
+        num_query_groups=architecture.kv_heads,
+        kv_channels=architecture.head_size,
+        normalization="RMSNorm",
+        layernorm_epsilon=architecture.norm_eps,
+        qk_layernorm=architecture.qk_norm,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_qkv_bias=architecture.qkv_bias,
+        # One switch for all the other biases. Those that the model lacks stay frozen at 0.
+        add_bias_linear=architecture.attention_output_bias or architecture.mlp_bias,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=runtime.dtype,
+        pipeline_dtype=runtime.dtype,
+        bf16=runtime.dtype == torch.bfloat16,
+        perform_initialization=False,
+        use_cpu_initialization=mesh.device.type == "cpu",
+        tensor_model_parallel_size=mesh.groups.tp.size(),
+        sequence_parallel=mesh.sequence_parallel,
+        pipeline_model_parallel_size=len(stages),
+        pipeline_model_parallel_layout=layout if len(stages) > 1 else None,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even without experts
+        # Gradients are summed, not averaged: the losses bring their own global weights.
+        calculate_per_token_loss=True,
+        finalize_model_grads_func=lambda models, _, **options: finalize_model_grads(models, None, **options),
+        use_te_activation_func=not fused,  # despite its name, this takes the activation from the layer spec
+        bias_activation_fusion=fused,
+        apply_rope_fusion=fused,
+        gradient_accumulation_fusion=trainable and runtime.kernels.gradient_accumulation_fusion,
+        **(recompute if runtime.recompute_activations else {}),
+    )

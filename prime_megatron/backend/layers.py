@@ -1,0 +1,89 @@
+"""What fills Megatron's layer spec when TransformerEngine does not.
+
+Megatron's own local modules refuse sequence parallelism and packed sequences.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor
+
+from prime_megatron.kernels.attention import Segments, packed_attention
+from prime_megatron.kernels.choice import Kernels
+from prime_megatron.kernels.elementwise import rms_norm, rotate, swiglu
+
+
+@dataclass
+class LayerConfig(TransformerConfig):
+    kernels: Kernels = field(default_factory=Kernels)
+
+
+@dataclass
+class PackLayout(PackedSeqParams):
+    """Rides through Megatron's layers to `PackedAttention`. Megatron's RoPE cannot follow a shared prompt."""
+
+    segments: Segments | None = None
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+
+
+class RMSNorm(torch.nn.Module):
+    def __init__(self, config: LayerConfig, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__()
+        self.eps, self.backend = eps, config.kernels.elementwise
+        self.weight = torch.nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
+        # Each rank sees a part of the tokens, so Megatron has to sum this gradient over them.
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, backend=self.backend)
+
+
+class SwiGLU(torch.nn.Module):
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.backend = config.kernels.elementwise
+
+    def forward(self, gate_and_up: Tensor) -> Tensor:
+        return swiglu(gate_and_up, backend=self.backend)
+
+
+class PackedAttention(torch.nn.Module):
+    def __init__(self, config: LayerConfig, **_: Any) -> None:
+        super().__init__()
+        self.scale, self.kernels = config.kv_channels**-0.5, config.kernels
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, packed_seq_params: PackLayout, **_: Any) -> Tensor:
+        layout = packed_seq_params
+        assert layout.segments is not None and layout.cos is not None and layout.sin is not None
+        q, k = (rotate(x, layout.cos, layout.sin, backend=self.kernels.elementwise) for x in (q, k))
+        return packed_attention(q, k, v, layout.segments, scale=self.scale, backend=self.kernels.attention)
+
+
+def local_block(layers: int, qk_norm: bool) -> TransformerBlockSubmodules:
+    attention = SelfAttentionSubmodules(
+        linear_qkv=ColumnParallelLinear,
+        core_attention=PackedAttention,
+        linear_proj=RowParallelLinear,
+        q_layernorm=RMSNorm if qk_norm else None,
+        k_layernorm=RMSNorm if qk_norm else None,
+    )
+    mlp = MLPSubmodules(linear_fc1=ColumnParallelLinear, activation_func=SwiGLU, linear_fc2=RowParallelLinear)
+    layer = TransformerLayerSubmodules(
+        input_layernorm=RMSNorm,
+        self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
+        self_attn_bda=get_bias_dropout_add,
+        pre_mlp_layernorm=RMSNorm,
+        mlp=ModuleSpec(MLP, submodules=mlp),
+        mlp_bda=get_bias_dropout_add,
+    )
+    return TransformerBlockSubmodules([ModuleSpec(TransformerLayer, submodules=layer)] * layers, layer_norm=RMSNorm)

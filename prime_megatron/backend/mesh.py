@@ -1,0 +1,74 @@
+"""The ranks of a job, arranged for tensor, pipeline and data parallelism."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from prime_megatron.config.schema import ParallelConfig
+from prime_megatron.world import COLLECTIVE_TIMEOUT, join_world
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Handed to every model, so that none reaches for Megatron's globals."""
+
+    groups: ProcessGroupCollection
+    host: dist.ProcessGroup
+    """All ranks, over gloo: for Python objects and decisions."""
+    device: torch.device
+    sequence_parallel: bool
+
+    @classmethod
+    def create(cls, config: ParallelConfig) -> "Mesh":
+        device = join_world()
+        config.data_parallel_size(dist.get_world_size())
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(
+            config.tensor,
+            config.pipeline,
+            distributed_timeout_minutes=COLLECTIVE_TIMEOUT.total_seconds() / 60,
+            create_gloo_process_groups=False,
+        )
+        # Nothing is drawn (there is no dropout), but the layers insist on a seeded tracker.
+        with torch.random.fork_rng(devices=[]):
+            tensor_parallel.model_parallel_cuda_manual_seed(0)
+        host = dist.group.WORLD if device.type == "cpu" else dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        assert isinstance(host, dist.ProcessGroup)
+        return cls(ProcessGroupCollection.use_mpu_process_groups(), host, device, config.sequence and config.tensor > 1)
+
+    @property
+    def rank(self) -> int:
+        return self.host.rank()
+
+    @property
+    def size(self) -> int:
+        return self.host.size()
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.groups.pp.rank() == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.groups.pp.rank() == self.groups.pp.size() - 1
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.host)
+        return values
+
+    def barrier(self) -> None:
+        dist.barrier(self.host)
+
+    def describe(self) -> str:
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+        tensor, pipeline, data = (group.size() for group in (self.groups.tp, self.groups.pp, self.groups.dp))
+        return f"{self.size} × {name} (tensor {tensor}, pipeline {pipeline}, data {data})"

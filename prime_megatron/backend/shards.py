@@ -1,0 +1,141 @@
+"""Where each Hugging Face tensor lives among this rank's Megatron parameters."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Parameter
+
+from prime_megatron.architecture import Architecture
+from prime_megatron.backend.gpt import Trunk
+from prime_megatron.backend.mesh import Mesh
+from prime_megatron.tensors import EMBEDDING, LM_HEAD, TensorSpec
+
+# Within a layer. TransformerEngine's spec fuses the two norms into the linears that follow them.
+_LAYER_PARAMETERS = {
+    "input_layernorm.weight": ["input_layernorm.weight"],
+    "self_attention.linear_qkv.layer_norm_weight": ["input_layernorm.weight"],
+    "pre_mlp_layernorm.weight": ["post_attention_layernorm.weight"],
+    "mlp.linear_fc1.layer_norm_weight": ["post_attention_layernorm.weight"],
+    "self_attention.q_layernorm.weight": ["self_attn.q_norm.weight"],
+    "self_attention.k_layernorm.weight": ["self_attn.k_norm.weight"],
+} | {
+    f"{ours}.{kind}": [f"{name}.{kind}" for name in theirs]
+    for kind in ("weight", "bias")
+    for ours, theirs in {
+        "self_attention.linear_qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        "self_attention.linear_proj": ["self_attn.o_proj"],
+        "mlp.linear_fc1": ["mlp.gate_proj", "mlp.up_proj"],
+        "mlp.linear_fc2": ["mlp.down_proj"],
+    }.items()
+}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's block of one Hugging Face tensor."""
+
+    spec: TensorSpec
+    block: tuple[slice, ...]
+    parameter: Parameter
+    view: Callable[[Tensor], Tensor]
+    """The block's elements, in order, within anything shaped like the parameter: a gradient, or an Adam moment."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(span.stop - span.start for span in self.block)
+
+    def read(self, source: Tensor) -> Tensor:
+        return self.view(source).reshape(self.shape)
+
+    def write(self, target: Tensor, block: Tensor) -> None:
+        view = self.view(target)
+        view.copy_(block.view(view.shape))
+
+
+def find_shards(trunk: Trunk, architecture: Architecture, specs: list[TensorSpec], mesh: Mesh) -> list[Shard]:
+    """Also marks which parameters are split, which Megatron does only when it initialises them itself."""
+    by_name = {spec.name: spec for spec in specs}
+    shards = []
+    for name, parameter in trunk.named_parameters():
+        names = _source_names(trunk, name)
+        if names[0] not in by_name:
+            assert name.endswith(".bias"), name
+            parameter.requires_grad_(False).zero_()
+            continue
+        sources = [by_name[name] for name in names]
+        parameter.tensor_model_parallel = sources[0].split is not None
+        blocks = [_block(spec, architecture, mesh) for spec in sources]
+        # Megatron interleaves q, k and v by KV head. The other fused tensors lie one after another.
+        repeats = architecture.kv_heads // mesh.groups.tp.size() if "linear_qkv" in name and len(names) > 1 else 1
+        start = 0
+        for spec, block in zip(sources, blocks, strict=True):
+            rows = (block[0].stop - block[0].start) // repeats
+            shards.append(Shard(spec, block, parameter, _rows_of_each(repeats, start, rows)))
+            start += rows
+    return shards
+
+
+def _rows_of_each(repeats: int, start: int, rows: int) -> Callable[[Tensor], Tensor]:
+    return lambda tensor: tensor.unflatten(0, (repeats, -1))[:, start : start + rows]
+
+
+def _source_names(trunk: Trunk, name: str) -> list[str]:
+    if name.startswith("decoder.layers."):
+        _, _, index, rest = name.split(".", 3)
+        layer = trunk.decoder.layers[int(index)].layer_number - 1
+        return [f"model.layers.{layer}.{source}" for source in _LAYER_PARAMETERS[rest]]
+    if name.startswith("decoder.final_layernorm"):
+        return ["model.norm.weight"]
+    if name.startswith("embedding") or trunk.share_embeddings_and_output_weights:
+        return [EMBEDDING]
+    is_score = isinstance(trunk.output_layer, torch.nn.Linear | torch.nn.Sequential)
+    return [name.replace("output_layer", "score") if is_score else LM_HEAD]
+
+
+def _split_width(spec: TensorSpec, architecture: Architecture, ranks: int) -> int:
+    assert spec.split is not None
+    is_vocabulary = spec.name in (EMBEDDING, LM_HEAD)
+    return (architecture.padded_vocab_size(ranks) if is_vocabulary else spec.shape[spec.split]) // ranks
+
+
+def _block(spec: TensorSpec, architecture: Architecture, mesh: Mesh) -> tuple[slice, ...]:
+    """The vocabulary's padding is no part of it, so the last ranks' blocks may be short, or empty."""
+    block = [slice(0, size) for size in spec.shape]
+    if spec.split is not None:
+        width, size = _split_width(spec, architecture, mesh.groups.tp.size()), spec.shape[spec.split]
+        start = mesh.groups.tp.rank() * width
+        block[spec.split] = slice(min(start, size), min(start + width, size))
+    return tuple(block)
+
+
+def gather_tensors(
+    shards: list[Shard],
+    specs: list[TensorSpec],
+    architecture: Architecture,
+    mesh: Mesh,
+    source: Callable[[Parameter], Tensor] = Parameter.detach,
+) -> Iterator[tuple[str, Tensor]]:
+    """Whole tensors, one at a time, on every rank. One that needs no assembly is a view of its parameter."""
+    tp, pp = mesh.groups.tp, mesh.groups.pp
+    stages = architecture.layers_per_stage(pp.size())
+    stage_of = [stage for stage, layers in enumerate(stages) for _ in range(layers)]
+    own = {shard.spec.name: shard for shard in shards}
+    like = source(shards[0].parameter)
+    for spec in specs:
+        if stage_of[spec.layer] != pp.rank():
+            whole = like.new_empty(spec.shape)
+        else:
+            whole = own[spec.name].read(source(own[spec.name].parameter))
+            if spec.split is not None and tp.size() > 1:
+                padded = list(whole.shape)
+                padded[spec.split] = _split_width(spec, architecture, tp.size())
+                pieces = [like.new_zeros(padded) for _ in range(tp.size())]
+                pieces[tp.rank()][: len(whole)] = whole
+                dist.all_gather(pieces, pieces[tp.rank()].clone(), group=tp)
+                whole = torch.cat(pieces, spec.split)[: spec.shape[0]]
+        if pp.size() > 1:
+            dist.broadcast(whole, group=pp, group_src=stage_of[spec.layer])
+        yield spec.name, whole

@@ -1,0 +1,25 @@
+"""What is on the GPU in each phase of a step. Memory turn-taking and the memory plan both follow this table."""
+
+from typing import Literal
+
+from prime_megatron.config.schema import OffloadConfig
+
+Phase = Literal["sync", "rollout", "eval", "scoring", "reward_update", "policy_update", "checkpoint"]
+ModelName = Literal["policy", "reference", "reward_model"]
+Part = Literal["weights", "gradients", "optimizer"]
+
+# Models take turns: a phase needs these parts of the one model that is at work.
+NEEDED: dict[Phase, tuple[Part, ...]] = {
+    "sync": ("weights",),
+    "rollout": (),
+    "eval": (),
+    "scoring": ("weights",),
+    "reward_update": ("weights", "gradients", "optimizer"),
+    "policy_update": ("weights", "gradients", "optimizer"),
+    "checkpoint": ("weights", "optimizer"),
+}
+
+
+def is_resident(config: OffloadConfig, phase: Phase, at_work: ModelName | None, model: ModelName, part: Part) -> bool:
+    needed = model == at_work and part in NEEDED[phase]
+    return needed or not getattr(config, model if part == "weights" else part)

@@ -1,0 +1,125 @@
+"""The one RL loop, which every rank runs, for every algorithm."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from prime_megatron.backend.learner import Learner, learning_rate
+from prime_megatron.config import Config
+from prime_megatron.config.residency import ModelName, Phase
+from prime_megatron.driver import StepResult, drive
+from prime_megatron.errors import RunError, StopRequested
+from prime_megatron.inputs import Inputs, open_grader
+from prime_megatron.recipes import RECIPES
+from prime_megatron.recipes.samples import sampled_groups
+from prime_megatron.rewards.grading import Grader
+from prime_megatron.rollout.groups import accuracy_metrics
+from prime_megatron.rollout.rollouts import choose_engine, sample_step, sample_validation, start_engine
+from prime_megatron.rollout.sampler import Sampler
+from prime_megatron.run import Run
+from prime_megatron.workers.language import LanguageWorker, Metrics
+from prime_megatron.workers.policy import PolicyWorker
+
+MAX_LOGPROB_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+
+
+class Controller:
+    def __init__(self, run: Run, inputs: Inputs, grader: Grader) -> None:
+        config, runtime, turns = run.config, run.runtime, run.turns
+        self.run, self.config, self.inputs = run, config, inputs
+        # First, while the GPU is empty: vLLM measures the free memory when it starts.
+        engine = start_engine(config, inputs.folder, runtime.mesh, runtime.dtype)
+        self.sampler = Sampler(engine, grader, inputs.tokenizer, runtime.mesh, run.stop_requested)
+        self.policy = PolicyWorker(inputs.folder, config, runtime, turns)
+        self.reference = None
+        if config.needs_reference:
+            self.reference = LanguageWorker("reference", inputs.folder, config, runtime, turns)
+        self.recipe = RECIPES[config.algorithm.name](config, runtime, turns, inputs.tokenizer)
+        self.learners: dict[ModelName, Learner] = {"policy": self.policy.learner}
+        if self.recipe.learner:
+            self.learners["reward_model"] = self.recipe.learner
+        self._gap_checked = False
+
+    def step(self, step: int, position: int, total_steps: float) -> StepResult:
+        config, tokenizer = self.config, self.inputs.tokenizer
+        with self._generating("rollout"):
+            rollout = sample_step(self.sampler, self.inputs.train, position, config, tokenizer.stop_ids)
+        if rollout.warning:
+            self.run.warn(step, rollout.warning)
+
+        batch = rollout.batch
+        if self.reference:
+            batch = replace(batch, ref_log_probs=self.reference.log_probs(batch))
+        if self.policy.needs_old_log_probs(batch):
+            batch = replace(batch, old_log_probs=self.policy.log_probs(batch))
+
+        process = self.recipe.process_rewards(batch, learning_rate(config.reward_model, step, total_steps))
+        advantages = self.recipe.advantages(batch, process)
+        update = self.policy.update(batch, advantages, learning_rate(config.actor, step, total_steps))
+        self._check_gap(update["rollout/logprob_gap"])
+
+        if self.run.log and (count := self.run.log.wants_samples(step)):
+            self.run.log.save_samples(step, sampled_groups(batch, process, advantages, tokenizer, count))
+        if process.per_token is not None:
+            update["reward/process"] = process.per_token.sum().item() / len(batch.lengths)
+        return StepResult(rollout.position, rollout.metrics | process.metrics | update)
+
+    def evaluate(self) -> Metrics:
+        if not self.inputs.validation:
+            return {}
+        with self._generating("eval"):
+            groups = sample_validation(
+                self.sampler, self.inputs.validation, self.config, self.inputs.tokenizer.stop_ids
+            )
+        lengths = [length for group in groups for length in group.outcome.lengths]
+        return accuracy_metrics("val", groups) | {"val/response_length": fmean(lengths)}
+
+    @contextmanager
+    def _generating(self, phase: Phase) -> Iterator[None]:
+        turns, engine = self.run.turns, self.sampler.engine
+
+        def weights() -> Iterator[tuple[str, Tensor]]:
+            yield from self.policy.model.tensors()
+            turns.arrange(phase)  # before the engine takes its KV cache
+
+        with turns("sync", "policy"):
+            engine.wake(weights())
+        with turns(phase):
+            try:
+                yield
+            except StopRequested:
+                engine.sleep()  # saving needs the memory
+                raise
+            engine.sleep()
+
+    def _check_gap(self, gap: float) -> None:
+        """On a process's first step: two implementations of one model have to agree."""
+        rollout, runtime = self.config.rollout, self.run.runtime
+        limit = self.config.kernels.max_logprob_gap or MAX_LOGPROB_GAP[runtime.dtype]
+        comparable = rollout.top_p == 1 and not rollout.top_k
+        if comparable and not self._gap_checked and gap > limit:
+            raise RunError(
+                f"The engine's log-probs differ from the trainer's by {gap:.2g} on average, above the limit of {limit:g} "
+                "(kernels.max_logprob_gap), so they do not compute the same model. To find the faulty path, turn off "
+                "one at a time: rollout.engine=embedded, kernels.layers=local, kernels.attention=torch, "
+                "kernels.elementwise=torch, kernels.log_probs=torch."
+            )
+        self._gap_checked = True
+
+
+def train(config: Config) -> None:
+    inputs = Inputs.load(config)
+    with Run(config, inputs.identity, len(inputs.train), config.data.prompts_per_step) as run:
+        if run.already_finished:
+            return
+        with open_grader(config, inputs.has_code) as grader:
+            engine = choose_engine(config, run.runtime.mesh.device)
+            run.say(f"{config.algorithm.name.upper()} on {config.model.path}, with the {engine} engine.")
+            run.say(*inputs.notes, f"Grading: {grader.describe()}.")
+            controller = Controller(run, inputs, grader)
+            drive(run, controller)
+            controller.sampler.engine.close()

@@ -1,0 +1,37 @@
+"""`export`: a checkpoint's weights in Hugging Face format, on one CPU process."""
+
+from pathlib import Path
+
+from prime_megatron.architecture import Architecture, read_model_config
+from prime_megatron.errors import UserError
+from prime_megatron.runs.checkpoints import MANIFEST, Checkpoints, read_manifest
+from prime_megatron.runs.metrics import writing
+from prime_megatron.tensors import tensor_specs
+from prime_megatron.text import printable
+
+
+def export(source: Path, out: Path, model: str | None = None) -> None:
+    """`source` is a run's folder, for its newest whole checkpoint, or one checkpoint's folder."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not an empty folder")
+    if (source / MANIFEST).exists():
+        manifest, folder = read_manifest(source), source
+    elif newest := Checkpoints(source).newest(lambda warning: print(printable(warning))):
+        manifest, folder = newest, Checkpoints(source).path(newest.step)
+    else:
+        raise UserError(f"{source} holds no checkpoint")
+    model = model or next(iter(manifest.learners))
+    if model not in manifest.learners:
+        raise UserError(f"{folder} holds no {model}, only: {', '.join(manifest.learners)}")
+
+    import torch
+
+    from prime_megatron.backend.checkpointing import read_weights
+    from prime_megatron.hf_files import write_model
+
+    files, head = folder / model / "files", manifest.learners[model]["head"]
+    specs = tensor_specs(Architecture.from_folder(files), head)
+    dtype = getattr(torch, read_model_config(files)["dtype"])
+    with writing(out):
+        write_model(out.resolve(), files, head, specs, read_weights(folder / model, specs), dtype)
+    print(printable(f"Wrote the {model.replace('_', ' ')} of step {manifest.step} to {out}."))

@@ -1,0 +1,130 @@
+"""Reading and writing Hugging Face model folders, a block or a tensor at a time."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from prime_megatron.architecture import read_model_config
+from prime_megatron.errors import UserError
+from prime_megatron.hub import SMALL_FILES, check_weight_files, weight_files
+from prime_megatron.tensors import LM_HEAD, Head, TensorSpec
+
+MAX_FILE_BYTES = 5 * 10**9
+
+
+class WeightReader:
+    """Memory-mapped, so a rank touches only the blocks that it asks for."""
+
+    def __init__(self, folder: Path) -> None:
+        check_weight_files(folder)
+        self._folder = folder
+        self._paths: dict[str, Path] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        for path in weight_files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in list(file.keys()):
+                        self._paths[name], self._shapes[name] = path, tuple(file.get_slice(name).get_shape())
+            except SafetensorError as error:
+                raise UserError(f"{path} is damaged or incomplete: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._paths
+
+    @property
+    def head(self) -> Head:
+        if "score.0.weight" in self:
+            return "mlp_classifier"
+        return "classifier" if "score.weight" in self else "language"
+
+    def check(self, specs: list[TensorSpec], optional: set[str]) -> None:
+        for spec in specs:
+            if spec.name not in self and spec.name not in optional:
+                raise UserError(f"the weights in {self._folder} lack {spec.name}")
+            if self._shapes.get(spec.name, spec.shape) != spec.shape:
+                raise UserError(
+                    f"{spec.name} in {self._folder} has the shape {self._shapes[spec.name]}, and should have {spec.shape}"
+                )
+        known = {spec.name for spec in specs} | {LM_HEAD}
+        if unknown := [name for name in self._paths if name not in known and "rotary_emb" not in name]:
+            raise UserError(f"the weights in {self._folder} hold {unknown[0]}, which this model would not use")
+
+    def read(self, name: str, block: tuple[slice, ...]) -> Tensor:
+        # Opened each time, so that the pages that were read do not stay mapped.
+        with safe_open(self._paths[name], "pt") as file:
+            return file.get_slice(name)[block]
+
+
+def copy_small_files(source: Path, target: Path, head: Head, dtype: torch.dtype) -> None:
+    """The config and the tokenizer."""
+    target.mkdir(parents=True, exist_ok=True)
+    for path in {path for pattern in SMALL_FILES for path in source.glob(pattern) if path.is_file()}:
+        shutil.copyfile(path, target / path.name)
+    config = read_model_config(source)
+    config.pop("torch_dtype", None)
+    config["dtype"] = str(dtype).removeprefix("torch.")
+    if head == "classifier":
+        config["architectures"] = [f"{config['model_type'].capitalize()}ForTokenClassification"]
+        config |= {"id2label": {"0": "wrong", "1": "correct"}, "label2id": {"wrong": 0, "correct": 1}}
+        config |= {"token_classification_bias": True, "classifier_dropout": 0.0}
+    (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def write_model(
+    target: Path,
+    source: Path,
+    head: Head,
+    specs: list[TensorSpec],
+    tensors: Iterator[tuple[str, Tensor]],
+    dtype: torch.dtype,
+) -> None:
+    """Write `tensors`, which follow `specs`, beside the source's small files. The folder appears whole or not at all."""
+    partial = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    copy_small_files(source, partial, head, dtype)
+    files: list[list[TensorSpec]] = [[]]
+    for spec in specs:
+        if files[-1] and sum(each.size for each in [*files[-1], spec]) * dtype.itemsize > MAX_FILE_BYTES:
+            files.append([])
+        files[-1].append(spec)
+    names = [f"model-{number:05}-of-{len(files):05}.safetensors" for number in range(1, len(files) + 1)]
+    if len(files) == 1:
+        names = ["model.safetensors"]
+    else:
+        index = {
+            "metadata": {"total_size": sum(spec.size for spec in specs) * dtype.itemsize},
+            "weight_map": {spec.name: name for name, held in zip(names, files, strict=True) for spec in held},
+        }
+        (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    for name, held in zip(names, files, strict=True):
+        _write_safetensors(partial / name, held, tensors, dtype)
+    if target.exists():
+        shutil.rmtree(target)
+    partial.rename(target)
+
+
+def _write_safetensors(
+    path: Path, specs: list[TensorSpec], tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype
+) -> None:
+    """The library's writer needs all of a file's tensors in memory at once. The format is a header, then the bytes."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for spec in specs:
+        start, end = end, end + spec.size * dtype.itemsize
+        kind = {torch.float32: "F32", torch.bfloat16: "BF16"}[dtype]
+        header[spec.name] = {"dtype": kind, "shape": spec.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for spec, (name, tensor) in zip(specs, tensors, strict=False):
+            assert (name, tuple(tensor.shape)) == (spec.name, spec.shape)
+            file.write(tensor.to("cpu", dtype, copy=True).contiguous().view(torch.uint8).numpy().data)
+        file.flush()
+        os.fsync(file.fileno())

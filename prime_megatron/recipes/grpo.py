@@ -1,0 +1,13 @@
+"""GRPO and DAPO: every token gets its response's reward, normalised within the group."""
+
+from torch import Tensor
+
+from prime_megatron.algorithms.grpo import group_normalised
+from prime_megatron.batch import Batch
+from prime_megatron.recipes.recipe import ProcessRewards, Recipe
+
+
+class Grpo(Recipe):
+    def advantages(self, batch: Batch, process: ProcessRewards) -> Tensor:
+        rewards = batch.scores + batch.penalties + batch.row_sums(self.kl_rewards(batch))
+        return group_normalised(rewards, batch.n).repeat_interleave(batch.lengths)

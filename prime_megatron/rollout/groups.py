@@ -1,0 +1,129 @@
+"""Graded groups, the filter's verdict on them, and what a step makes of them."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+import numpy as np
+import torch
+
+from prime_megatron.batch import Batch
+from prime_megatron.config import Config
+from prime_megatron.config.algorithm import AlgorithmConfig
+from prime_megatron.data.prompt import Prompt
+from prime_megatron.rewards.grading import Grade
+from prime_megatron.rewards.shaping import overlong_penalty
+
+Verdict = Literal["passed", "all_wrong", "all_right", "truncated", "out_of_bounds"]
+VERDICTS: tuple[Verdict, ...] = ("passed", "all_wrong", "all_right", "truncated", "out_of_bounds")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What every rank learns of a group while its tokens stay where they were generated."""
+
+    grades: list[Grade]
+    lengths: list[int]
+    truncated: list[bool]
+
+
+@dataclass(frozen=True)
+class Group:
+    position: int
+    """Of its prompt, in the stream."""
+    prompt: Prompt
+    outcome: Outcome
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A group's responses, one after another."""
+
+    ids: np.ndarray
+    log_probs: np.ndarray
+
+
+def judge(outcome: Outcome, config: AlgorithmConfig) -> Verdict:
+    if config.filter == "none" or all(grade.status == "no_ground_truth" for grade in outcome.grades):
+        return "passed"
+    accs = [grade.acc for grade in outcome.grades]
+    if config.filter == "mixed":
+        within = len(set(accs)) > 1
+    else:
+        within = config.accuracy_lower_bound - 1e-9 <= fmean(accs) <= config.accuracy_upper_bound + 1e-9
+    if not within:
+        return "all_wrong" if max(accs) <= 0 else "all_right" if min(accs) >= 1 else "out_of_bounds"
+    return (
+        "truncated" if config.filter == "accuracy" and config.filter_truncated and any(outcome.truncated) else "passed"
+    )
+
+
+def choose(groups: Sequence[Group], config: Config) -> list[Group]:
+    """The groups to train on: those that passed, in draw order, and under the `accuracy` filter then the others."""
+    passed = [group for group in groups if group.verdict == "passed"]
+    failed = [group for group in groups if group.verdict != "passed"] if config.algorithm.filter == "accuracy" else []
+    return (passed + failed)[: config.data.prompts_per_step]
+
+
+def build_batch(groups: Sequence[Group], tokens: Sequence[Tokens], config: Config) -> Batch:
+    grades = [grade for group in groups for grade in group.outcome.grades]
+    lengths = [length for group in groups for length in group.outcome.lengths]
+    limit, buffer = config.data.max_response_length, config.algorithm.overlong_buffer
+    return Batch(
+        prompts=[group.prompt for group in groups],
+        n=config.rollout.n,
+        lengths=torch.tensor(lengths),
+        truncated=torch.tensor([truncated for group in groups for truncated in group.outcome.truncated]),
+        acc=torch.tensor([grade.acc for grade in grades], dtype=torch.float32),
+        scores=torch.tensor([grade.score for grade in grades], dtype=torch.float32),
+        penalties=torch.tensor([overlong_penalty(length, limit, buffer) for length in lengths], dtype=torch.float32),
+        tokens=torch.from_numpy(np.concatenate([each.ids for each in tokens])),
+        rollout_log_probs=torch.from_numpy(np.concatenate([each.log_probs for each in tokens])),
+    )
+
+
+def accuracy_metrics(prefix: str, groups: Sequence[Group]) -> dict[str, float]:
+    """Overall and for each source, over the responses that have a ground truth."""
+    by_source = defaultdict(list)
+    for group in groups:
+        for grade in group.outcome.grades:
+            if grade.status != "no_ground_truth":
+                by_source[group.prompt.data_source].append(grade.acc)
+    every = [acc for accs in by_source.values() for acc in accs]
+    sources = {f"{prefix}/acc/{source}": fmean(accs) for source, accs in sorted(by_source.items())}
+    return {f"{prefix}/acc": fmean(every) if every else math.nan} | sources
+
+
+def rollout_metrics(groups: Sequence[Group], config: Config) -> dict[str, float]:
+    """Over every group up to the cut, filtered ones included."""
+    grades = [grade for group in groups for grade in group.outcome.grades]
+    lengths = [length for group in groups for length in group.outcome.lengths]
+    verdicts = Counter(group.verdict for group in groups)
+    metrics = accuracy_metrics("reward", groups) | {
+        "reward/score": fmean(grade.score for grade in grades),
+        "reward/timeouts": sum(grade.status == "timeout" for grade in grades),
+        "reward/errors": sum(grade.status == "error" for grade in grades),
+        "rollout/tokens": sum(lengths),
+        "rollout/response_length": fmean(lengths),
+        "rollout/truncated_fraction": fmean(truncated for group in groups for truncated in group.outcome.truncated),
+    }
+    if config.algorithm.filter != "none":
+        metrics |= {"filter/drawn": len(groups)} | {f"filter/{verdict}": verdicts[verdict] for verdict in VERDICTS}
+    if (buffer := config.algorithm.overlong_buffer).enable:
+        limit = config.data.max_response_length
+        metrics["reward/overlong_penalty"] = fmean(overlong_penalty(length, limit, buffer) for length in lengths)
+    return metrics
+
+
+def describe_failures(groups: Sequence[Group]) -> str:
+    verdicts = Counter(group.verdict for group in groups)
+    counts = ", ".join(f"{verdicts[verdict]} {verdict.replace('_', ' ')}" for verdict in VERDICTS[1:])
+    truncated = fmean(truncated for group in groups for truncated in group.outcome.truncated)
+    return (
+        f"{verdicts['passed']} of {len(groups)} groups passed the filter ({counts}; "
+        f"{truncated:.0%} of the responses hit data.max_response_length)"
+    )

@@ -1,0 +1,163 @@
+"""Generates and grades groups, in draw order, until enough have passed the filter.
+
+It goes in ticks: generate for a while, exchange outcomes, then every rank makes the same decision to submit, abort or
+stop. The ranks of one engine would deadlock if they acted on a grade at different moments.
+"""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+
+import numpy as np
+
+from prime_megatron import heartbeat
+from prime_megatron.backend.mesh import Mesh
+from prime_megatron.data.prompt import Prompt
+from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.errors import StopRequested
+from prime_megatron.rewards.grading import Grade, Grader, check_grades
+from prime_megatron.rollout.engine import Engine, Request, Response, Sampling
+from prime_megatron.rollout.groups import Group, Outcome, Tokens, Verdict
+
+IDLE_TICK_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to sample."""
+
+    prompts: Iterator[tuple[int, Prompt]]
+    """With their positions in the stream. There are at least `limit`."""
+    wanted: int
+    limit: int
+    """The most groups to draw."""
+    n: int
+    sampling: Sampling
+    seed: str
+    """With the position and the sample's number, this is a response's seed."""
+    judge: Callable[[Outcome], Verdict] = lambda _: "passed"
+    look_ahead: Callable[[int], int] = lambda _: 0
+    """From the number of groups known to be needed, to how many more may be under way."""
+
+
+@dataclass
+class _Draw:
+    prompt: Prompt
+    replica: int
+    group: Group | None = None
+
+
+class Sampler:
+    def __init__(
+        self, engine: Engine, grader: Grader, tokenizer: Tokenizer, mesh: Mesh, stop_requested: Callable[[], bool]
+    ) -> None:
+        self.engine = engine
+        self.groups_started = 0
+        """Over the sampler's life, look-ahead included."""
+        self._grader, self._tokenizer, self._mesh, self._stop_requested = grader, tokenizer, mesh, stop_requested
+        # This rank's own groups, by position.
+        self._generating: dict[int, Prompt] = {}
+        self._grading: dict[int, list[Future[Grade]]] = {}
+        self._responses: dict[int, list[Response]] = {}
+
+    def sample(self, order: Order) -> list[Group]:
+        """Every group up to the cut: the one that completes the wanted number, or the limit."""
+        draws: dict[int, _Draw] = {}
+        self._responses.clear()
+        while True:
+            needed, certain = _cut(list(draws.values()), order)
+            under_way = list(draws.values())[:needed]
+            if len(under_way) == needed and all(draw.group for draw in under_way):
+                break
+            if certain is not None:
+                self._drop(list(draws)[certain:])
+            self._submit(draws, min(needed + order.look_ahead(needed), certain or order.limit), order)
+            outcomes, stops = zip(*self._mesh.gather((self._tick(), self._stop_requested())), strict=True)
+            if any(stops):
+                self._drop(list(draws))
+                raise StopRequested
+            for position, outcome in (item for share in outcomes for item in share.items()):
+                draws[position].group = Group(position, draws[position].prompt, outcome, order.judge(outcome))
+        self._drop(list(draws))
+        groups = [draw.group for draw in under_way if draw.group]
+        check_grades([grade for group in groups for grade in group.outcome.grades])
+        return groups
+
+    def fetch(self, groups: Sequence[Group]) -> list[Tokens]:
+        """The tokens of groups from the last `sample`, on every rank."""
+        own = {
+            group.position: Tokens(
+                np.concatenate([np.array(response.token_ids, dtype=np.int32) for response in responses]),
+                np.concatenate([np.array(response.log_probs, dtype=np.float32) for response in responses]),
+            )
+            for group in groups
+            if (responses := self._responses.pop(group.position, None))
+        }
+        every = {position: tokens for share in self._mesh.gather(own) for position, tokens in share.items()}
+        return [every[group.position] for group in groups]
+
+    def _submit(self, draws: dict[int, _Draw], total: int, order: Order) -> None:
+        """Draw until there are `total` groups, each for the engine with the fewest unfinished ones."""
+        loads = Counter(draw.replica for draw in draws.values() if not draw.group)
+        while len(draws) < total:
+            position, prompt = next(order.prompts)
+            replica = min(range(self.engine.replicas), key=loads.__getitem__)
+            loads[replica] += 1
+            draws[position] = _Draw(prompt, replica)
+            self.groups_started += 1
+            if replica == self.engine.replica:
+                seeds = [response_seed(order.seed, position, sample) for sample in range(order.n)]
+                self.engine.submit(Request(position, prompt.token_ids, seeds, order.sampling))
+                self._generating[position] = prompt
+
+    def _tick(self) -> dict[int, Outcome]:
+        heartbeat.beat()
+        earlier = list(self._grading)
+        for position, responses in (self.engine.advance() if self._generating else {}).items():
+            prompt = self._generating.pop(position)
+            if self.engine.leads:
+                self._responses[position] = responses
+                self._grading[position] = [
+                    self._grader.submit(prompt, self._tokenizer.decode(response.token_ids), response.truncated)
+                    for response in responses
+                ]
+        if self.engine.reproducible:
+            # What is in the engine's batch sways its rounding, so it must not depend on how long a grading took.
+            # A group is graded during the next tick, and reported at the end of that one.
+            due = earlier if self._generating else list(self._grading)
+        else:
+            if not self._generating:
+                wait([future for futures in self._grading.values() for future in futures], IDLE_TICK_SECONDS)
+            due = [position for position, futures in self._grading.items() if all(f.done() for f in futures)]
+        return {position: self._outcome(position) for position in due}
+
+    def _outcome(self, position: int) -> Outcome:
+        grades, responses = [], self._responses[position]
+        for future in self._grading.pop(position):
+            grades.append(future.result())
+            heartbeat.beat()
+        return Outcome(grades, [len(each.token_ids) for each in responses], [each.truncated for each in responses])
+
+    def _drop(self, positions: list[int]) -> None:
+        """Stop what is left of the work on these groups."""
+        if unfinished := [position for position in positions if self._generating.pop(position, None)]:
+            self.engine.abort(unfinished)
+        for position in positions:
+            for future in self._grading.pop(position, ()):
+                future.cancel()
+
+
+def response_seed(seed: str, position: int, sample: int) -> int:
+    """Addressed, not drawn from a generator, so that neither layout nor scheduling nor a resume can change it."""
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{position}/{sample}".encode(), digest_size=8).digest()) >> 1
+
+
+def _cut(draws: Sequence[_Draw], order: Order) -> tuple[int, int | None]:
+    """How many draws the step needs at least, and, once enough groups have passed, at most."""
+    hopeful = [count for count, draw in enumerate(draws, 1) if not draw.group or draw.group.verdict == "passed"]
+    passed = [count for count in hopeful if draws[count - 1].group]
+    missing = order.wanted - len(hopeful)
+    needed = min(len(draws) + missing, order.limit) if missing > 0 else hopeful[order.wanted - 1]
+    return needed, passed[order.wanted - 1] if len(passed) >= order.wanted else None

@@ -1,0 +1,190 @@
+"""A run in progress on one rank: its folder, its log, its place in the data, and saving and restoring it."""
+
+import math
+import shutil
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Self
+
+from prime_megatron import stopping
+from prime_megatron.backend.checkpointing import load_learner, save_learner
+from prime_megatron.backend.learner import Learner
+from prime_megatron.backend.startup import start_runtime
+from prime_megatron.config import Config, dump_config
+from prime_megatron.config.residency import ModelName
+from prime_megatron.errors import RunError, UserError
+from prime_megatron.hf_files import copy_small_files
+from prime_megatron.runs import folder
+from prime_megatron.runs.checkpoints import Checkpoints, Manifest
+from prime_megatron.runs.log import RunLog
+from prime_megatron.runs.metrics import writing
+from prime_megatron.text import printable
+from prime_megatron.workers.turns import Turns
+
+Learners = Mapping[ModelName, Learner]
+
+
+class Run:
+    """Rank 0 alone holds the lock and the log, and touches the folder outside a checkpoint's tensors."""
+
+    def __init__(self, config: Config, identity: dict[str, str], epoch_rows: int, rows_per_step: int) -> None:
+        self.config, self.dir = config, config.run.dir
+        self.runtime = start_runtime(config)
+        self.turns = Turns(config.offload, lambda phase: self.log.phase(phase) if self.log else None)
+        self.log: RunLog | None = None
+        self.outcome = "The run ended."
+        self.step = self.position = 0
+        self.unrecorded_metrics: dict[str, float] | None = None
+        self.saved_step, self._saved_at = 0, time.monotonic()
+        self._identity, self._rows_per_step = identity, rows_per_step
+        self._end_position = (config.run.total_epochs or 1) * epoch_rows
+        self._leads = self.runtime.mesh.rank == 0
+        self._checkpoints = Checkpoints(self.dir)
+        self._held = ExitStack()
+
+    def __enter__(self) -> Self:
+        with self._held as held:
+            found = self._open_folder() if self._leads else (None, False)
+            self._resumed, self.already_finished = self.runtime.mesh.gather(found)[0]
+            self._held = held.pop_all()
+        self._take_place(self._resumed)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        with self._held:
+            if self.log and (self.step or not isinstance(error, UserError)):
+                self.log.close(f"The run failed after step {self.step}." if error else self.outcome)
+
+    @property
+    def done(self) -> bool:
+        total = self.config.run.total_steps
+        return self.step >= total if total else self.position >= self._end_position
+
+    @property
+    def total_steps(self) -> float:
+        """For a run by epochs, an estimate: a filter uses more prompts a step than it trains on."""
+        rate = self.position / self.step if self.step else self._rows_per_step
+        return self.config.run.total_steps or max(self._end_position / rate, self.step)
+
+    def say(self, *lines: str) -> None:
+        if self.log:
+            self.log.say("\n".join(lines))
+
+    def warn(self, step: int, message: str) -> None:
+        if self.log:
+            self.log.warn(step, message)
+
+    def record(self, metrics: dict[str, float]) -> None:
+        if self.log:
+            self.log.expect(math.ceil(self.total_steps))
+            self.log.record(self.step, metrics)
+
+    def stop_requested(self) -> bool:
+        """As this rank sees it. Ranks have to agree before they act."""
+        return stopping.signalled() or (self._leads and (self.dir / folder.STOP_FILE).exists())
+
+    def checkpoint_due(self) -> bool:
+        """As this rank sees it."""
+        steps, minutes = self.config.checkpoint.every_steps, self.config.checkpoint.every_minutes
+        return bool(
+            (steps and self.step % steps == 0) or (minutes and time.monotonic() - self._saved_at > 60 * minutes)
+        )
+
+    def restore(self, learners: Learners) -> None:
+        if not self._resumed:
+            return
+        for name, learner in learners.items():
+            with self.turns("checkpoint", name):
+                load_learner(learner, self._checkpoints.path(self.step) / name)
+            learner.set_updates(self._resumed.learners[name]["updates"])
+            learner.skipped_in_a_row = self._resumed.learners[name]["skipped_in_a_row"]
+
+    def save(self, learners: Learners) -> None:
+        if self.step == self.saved_step:
+            return
+        partial, mesh = self._checkpoints.partial, self.runtime.mesh
+        try:
+            for name, learner in learners.items():
+                with self.turns("checkpoint", name):
+                    save_learner(learner, partial / name)
+                if self._leads:
+                    copy_small_files(
+                        learner.model.folder, partial / name / "files", learner.model.head, self.runtime.dtype
+                    )
+            if self._leads:
+                self._checkpoints.commit(self._manifest(learners), self.config.checkpoint.keep)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            kept = f"The checkpoint of step {self.saved_step} is whole. " if self.saved_step else ""
+            raise RunError(
+                f"Cannot save step {self.step} in {partial.parent}: {error.strerror or error}. {kept}"
+                "Make room, then run the same command again."
+            ) from error
+        mesh.barrier()
+        self.saved_step, self._saved_at = self.step, time.monotonic()
+
+    def finish(self, learners: Learners) -> None:
+        self.save(learners)
+        for name, learner in learners.items():
+            target = self.dir / folder.EXPORT_FOLDERS[name]
+            with self.turns("sync", name), writing(target):
+                learner.model.export(target)
+        if self._leads:
+            (self.dir / folder.FINISHED_FILE).touch()
+            (self.dir / folder.STOP_FILE).unlink(missing_ok=True)
+        self.outcome = f"Finished. The model is in {self.dir / folder.EXPORT_FOLDERS[next(iter(learners))]}."
+
+    def stop(self, learners: Learners) -> None:
+        self.save(learners)
+        if self._leads:
+            (self.dir / folder.STOP_FILE).unlink(missing_ok=True)
+        self.outcome = f"Stopped after step {self.step}. The same command continues the run."
+
+    def _open_folder(self) -> tuple[Manifest | None, bool]:
+        notices: list[str] = []
+        self._held.enter_context(folder.lock(self.dir, notices.append))
+        manifest = self._checkpoints.newest(notices.append)
+        changes = folder.check_continues(manifest, self.config, self._identity) if manifest else []
+        self._take_place(manifest)
+        finished, stop = self.dir / folder.FINISHED_FILE, self.dir / folder.STOP_FILE
+        if self.done and finished.exists() and not notices:
+            message = f"The run in {self.dir} has finished its {self.step} steps. Raise run.total_steps to extend it."
+            print(printable(message))
+            return manifest, True
+        finished.unlink(missing_ok=True)
+        if stop.exists() and stop.stat().st_mtime < stopping.STARTED_AT:  # meant for a process that is gone
+            stop.unlink()
+        self._checkpoints.tidy(self.step, notices.append)
+
+        self.log = RunLog(
+            self.config, resume_step=self.step if manifest else None, total_steps=math.ceil(self.total_steps)
+        )
+        with writing(self.dir / "config.yaml"):
+            (self.dir / "config.yaml").write_text(dump_config(self.config))
+        for notice in notices:
+            self.warn(self.step, notice)
+        if manifest:
+            self.say(f"Continuing from the checkpoint of step {self.step}.", *(f"Changed {line}" for line in changes))
+        runtime = self.runtime
+        dtype = str(runtime.dtype).removeprefix("torch.")
+        self.say(f"On {runtime.mesh.describe()}, in {dtype}. Kernels: {runtime.kernels.describe()}.")
+        return manifest, False
+
+    def _take_place(self, manifest: Manifest | None) -> None:
+        if manifest:
+            self.step = self.saved_step = manifest.step
+            self.position, self.unrecorded_metrics = manifest.position, manifest.unrecorded_metrics
+
+    def _manifest(self, learners: Learners) -> Manifest:
+        counters = {
+            str(name): {
+                "updates": learner.updates,
+                "skipped_in_a_row": learner.skipped_in_a_row,
+                "head": learner.model.head,
+            }
+            for name, learner in learners.items()
+        }
+        config = self.config.model_dump(mode="json")
+        return Manifest(self.step, self.position, self.unrecorded_metrics, counters, self._identity, config)

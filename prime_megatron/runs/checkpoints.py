@@ -1,0 +1,111 @@
+"""The `checkpoints/` folder: what is in it, which entry is whole, and adding one atomically. Imports no torch."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from prime_megatron.errors import RunError, UserError
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Everything in a checkpoint that is not a tensor."""
+
+    step: int
+    position: int
+    """The next step's first position in the data stream."""
+    unrecorded_metrics: dict[str, float] | None
+    """The step's metrics, when the run was stopped before its evaluation ended."""
+    learners: dict[str, dict[str, Any]]
+    identity: dict[str, str]
+    config: dict[str, Any]
+
+
+class Checkpoints:
+    def __init__(self, run_dir: Path) -> None:
+        self.root = run_dir / "checkpoints"
+        self.partial = self.root / "partial"
+
+    def path(self, step: int) -> Path:
+        return self.root / f"step_{step:06d}"
+
+    def steps(self) -> list[int]:
+        """Newest first."""
+        names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.root.glob("step_*"))
+        return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    def newest(self, warn: Callable[[str], None]) -> Manifest | None:
+        """The newest whole checkpoint. None only when there has never been one."""
+        problems = []
+        for step in self.steps():
+            try:
+                return read_manifest(self.path(step))
+            except _Damaged as damage:
+                problems.append(f"{self.path(step)} is damaged: {damage}.")
+                warn(f"{problems[-1]} Looking for an earlier checkpoint.")
+        if problems:
+            raise RunError(" ".join(problems) + f" No whole checkpoint is left. To start again, remove {self.root}.")
+        return None
+
+    def tidy(self, resumed_step: int, warn: Callable[[str], None]) -> None:
+        """Clear what a killed save left, and set aside the damaged checkpoints that are newer than the resumed one."""
+        if self.partial.exists():
+            warn("The last save was cut short, and is discarded.")
+            shutil.rmtree(self.partial)
+        shutil.rmtree(self.root / "removing", ignore_errors=True)
+        for step in self.steps():
+            if step > resumed_step:
+                aside = self.root / f"damaged_{self.path(step).name}"
+                shutil.rmtree(aside, ignore_errors=True)
+                self.path(step).rename(aside)
+
+    def commit(self, manifest: Manifest, keep: int) -> None:
+        """Make the partial folder a checkpoint. Only then do older ones go."""
+        files = sorted(path for path in self.partial.rglob("*") if path.is_file())
+        sizes = {path.relative_to(self.partial).as_posix(): path.stat().st_size for path in files}
+        (self.partial / MANIFEST).write_text(
+            json.dumps({"format": FORMAT, **asdict(manifest), "files": sizes}, indent=1)
+        )
+        for path in [*self.partial.rglob("*"), self.partial]:
+            _sync(path)
+        self.partial.rename(self.path(manifest.step))
+        _sync(self.root)
+        for step in self.steps()[keep:]:
+            shutil.rmtree(self.path(step).rename(self.root / "removing"))  # never half there under its own name
+
+
+class _Damaged(UserError):
+    pass
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Also checks that every file is there, at its full size."""
+    try:
+        values = json.loads((folder / MANIFEST).read_text())
+        version, sizes = values.pop("format"), values.pop("files")
+    except (FileNotFoundError, ValueError, KeyError) as error:
+        raise _Damaged(f"cannot read {MANIFEST} ({error})") from error
+    if version > FORMAT:
+        raise UserError(f"{folder} has checkpoint format {version}, and this version reads up to {FORMAT}; upgrade")
+    for name, size in sizes.items():
+        if not (folder / name).is_file():
+            raise _Damaged(f"{name} is missing")
+        if (found := (folder / name).stat().st_size) != size:
+            raise _Damaged(f"{name} has {found} bytes, not {size}")
+    return Manifest(**values)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,61 @@
+"""What SIGTERM and Ctrl-C do to a rank."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+STARTED_AT = time.time()
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+_received: list[int] = []
+_graceful = False
+
+
+def signalled() -> bool:
+    return bool(_received)
+
+
+@contextmanager
+def gracefully() -> Iterator[None]:
+    """Inside, a signal asks for a stop. Outside there is nothing to save, and it ends the process at once."""
+    global _graceful
+    _graceful = True
+    try:
+        yield
+    finally:
+        _graceful = False
+
+
+def listen() -> int:
+    """Send the signals' numbers to a pipe, and return its reading end.
+
+    A thread can read that at once. A handler would wait for the main thread, deep in a kernel or a collective.
+    """
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    for number in SIGNALS:
+        signal.signal(number, lambda *_: None)
+    signal.set_wakeup_fd(writer)
+    return reader
+
+
+def on_signal(number: int) -> None:
+    # A scheduler and torchrun each send SIGTERM, so only a second Ctrl-C means "now".
+    if (not _graceful and not _received) or (number == signal.SIGINT and number in _received):
+        exit_now(128 + number)
+    if not _received and os.environ.get("RANK", "0") == "0":
+        os.write(2, b"\nStopping, and saving the last whole step. A second Ctrl-C exits at once.\n")
+    _received.append(number)
+
+
+def exit_now(status: int, message: str | None = None) -> NoReturn:
+    """Without clean-up, which could wait for other ranks for ever. Worker processes follow by themselves."""
+    if sys.__stderr__ and sys.__stderr__.isatty():
+        os.write(2, b"\x1b[?25h\n")  # the progress bar hid the cursor
+    if message:
+        os.write(2, message.encode(errors="backslashreplace") + b"\n")
+    os._exit(status)

@@ -1,0 +1,178 @@
+"""PURE's frozen step-level PRM."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from prime_megatron.algorithms.pure import min_form_weights
+from prime_megatron.backend.gpt import Runtime
+from prime_megatron.backend.model import Model
+from prime_megatron.backend.packing import Budget
+from prime_megatron.backend.startup import start_runtime
+from prime_megatron.batch import DataProto
+from prime_megatron.config import Config
+from prime_megatron.config.loading import build_config
+from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.errors import UserError
+from prime_megatron.hf_files import WeightReader
+from prime_megatron.hub import fetch_model
+from prime_megatron.kernels.min_form import step_scores
+from prime_megatron.workers.steps import PrmInput, Steps, encode_steps, find_steps, prm_sequences
+
+# Logits that give a score of exactly -1.
+_CERTAINLY_WRONG = (100.0, -100.0)
+
+
+@dataclass(frozen=True)
+class StepRewards:
+    steps: list[Steps]
+    unscored: int
+    """Steps past the PRM's context length."""
+    # [rows, most steps]
+    mask: Tensor
+    scores: Tensor
+    weights: Tensor
+    rewards: Tensor
+    """The scores after credit assignment."""
+
+
+class ProcessRewardModelWorker:
+    """Scores each step of a response. Under torchrun, every rank makes the same calls and gets the whole result."""
+
+    def __init__(self, folder: Path, config: Config, runtime: Runtime, policy_tokenizer: Tokenizer | None) -> None:
+        if WeightReader(folder).head == "language":
+            raise UserError(f"{folder} has no score head, so it is not a step PRM; `train-prm` makes one")
+        settings = self._settings = config.reward_model
+        self.model = Model(folder, runtime, trainable=False, classify=True)
+        self.tokenizer = Tokenizer(folder)
+        self._policy_tokenizer = policy_tokenizer or self.tokenizer
+        self._max_length = self.model.architecture.usable_length(settings.max_length)
+        tokens = settings.max_tokens_per_micro_batch or config.actor.max_tokens_per_micro_batch
+        self._budget = Budget(tokens, settings.micro_batch_size)
+        mode = settings.credit_assignment
+        self._temperature = {"strict min-form": 0.0, "gamma-decay": None}[mode] if isinstance(mode, str) else mode
+        if config.algorithm.return_method == "min":
+            self._temperature = None
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: str | Path,
+        *,
+        policy_tokenizer: str | Path | None = None,
+        dtype: str | torch.dtype = "float32",
+        tensor_parallel: int = 1,
+        pipeline_parallel: int = 1,
+        sequence_parallel: bool = True,
+        **options: Any,
+    ) -> Self:
+        """A worker outside a run. `options` are `reward_model` keys, such as `credit_assignment`.
+
+        `policy_tokenizer` names the model whose token ids the batches hold, when that is not the PRM itself.
+        """
+        config = build_config(
+            {
+                "run": {"dir": "."},
+                "model": {"path": str(path), "dtype": str(dtype).removeprefix("torch.")},
+                "parallel": {"tensor": tensor_parallel, "pipeline": pipeline_parallel, "sequence": sequence_parallel},
+                "algorithm": {"name": "pure"},
+                "reward_model": {"path": str(path), **options},
+            }
+        )
+        tokenizer = Tokenizer(fetch_model(str(policy_tokenizer), weights=False)) if policy_tokenizer else None
+        return cls(fetch_model(str(path)), config, start_runtime(config), tokenizer)
+
+    def compute_rm_score(self, data: DataProto) -> DataProto:
+        """`rm_scores` [rows, response length]: each step's reward on its last token, which `reward_mask` marks."""
+        responses, attended = data.batch["responses"].cpu(), data.batch["attention_mask"].bool().cpu()
+        width = attended.shape[1] - responses.shape[1]
+        prompts = (data.batch["prompts"] if "prompts" in data.batch else data.batch["input_ids"][:, :width]).cpu()
+        valid = attended[:, width:]
+        ends = None
+        if "reward_mask" in data.batch:
+            marked = data.batch["reward_mask"].bool().cpu()
+            ends = [row[keep].nonzero().flatten().tolist() for row, keep in zip(marked, valid, strict=True)]
+        result = self.score(
+            self._translate([row[keep].tolist() for row, keep in zip(prompts, attended[:, :width], strict=True)], data),
+            [row[keep] for row, keep in zip(responses, valid, strict=True)],
+            ends,
+        )
+        reward_mask = torch.zeros_like(valid)
+        for row, steps in enumerate(result.steps):
+            reward_mask[row, valid[row].nonzero().flatten()[steps.ends]] = True
+        scores = torch.zeros(responses.shape).masked_scatter(reward_mask, result.rewards[result.mask])
+        batch = {"rm_scores": scores, "reward_mask": reward_mask}
+        device = data.batch["responses"].device
+        return DataProto({k: v.to(device) for k, v in batch.items()}, meta_info={"unscored_steps": result.unscored})
+
+    def _forward_micro_batch(self, micro_batch: Any) -> Tensor:
+        """Rewards [rows, response length] for `input_ids` that are in the PRM's format already, read at `reward_mask`.
+
+        Padding is dropped, after which positions count from 0, as `position_ids` do for a padded batch.
+        """
+        attended, width = micro_batch["attention_mask"].bool().cpu(), micro_batch["responses"].shape[1]
+        marked = micro_batch["reward_mask"].bool().cpu() & attended[:, -width:]
+        inputs = []
+        for ids, keep, marks in zip(micro_batch["input_ids"].cpu(), attended, marked, strict=True):
+            reads = (keep.cumsum(0) - 1)[-width:][marks]
+            inputs.append(PrmInput([], ids[keep].tolist(), reads.tolist()))
+        counts = [len(each.reads) for each in inputs]
+        mask, _, rewards = self._credit(self._logits(inputs, counts, Budget(0, rows=len(inputs))))
+        return torch.zeros(marked.shape).masked_scatter(marked, rewards[mask]).to(micro_batch["responses"].device)
+
+    def score(
+        self, prompts: Sequence[list[int]], responses: Sequence[Tensor], ends: Sequence[list[int]] | None = None
+    ) -> StepRewards:
+        """For each row: its prompt in the PRM's tokens, and its response in the policy's."""
+        mesh = self.model.mesh
+
+        def prepare(row: int) -> tuple[Steps, PrmInput, bool]:
+            steps = find_steps(self._policy_tokenizer.pieces(responses[row].tolist()), ends[row] if ends else None)
+            blank = not "".join(steps.texts).strip()
+            texts = [] if blank else steps.texts
+            encoded = encode_steps(self.tokenizer, prompts[row], texts, self._settings.step_separator, self._max_length)
+            return steps, encoded, blank
+
+        shares = mesh.gather([prepare(row) for row in range(mesh.rank, len(responses), mesh.size)])
+        rows = [shares[row % mesh.size][row // mesh.size] for row in range(len(responses))]
+        logits = self._logits([each for _, each, _ in rows], [len(steps.ends) for steps, _, _ in rows], self._budget)
+        unscored = 0
+        for row_logits, (steps, encoded, blank) in zip(logits, rows, strict=True):
+            if blank:
+                row_logits[:] = torch.tensor(_CERTAINLY_WRONG)
+            else:
+                unscored += len(steps.ends) - len(encoded.reads)
+        mask, scores, rewards = self._credit(logits)
+        weights = mask.float() if self._temperature is None else min_form_weights(scores, mask, self._temperature)
+        return StepRewards([steps for steps, _, _ in rows], unscored, mask, scores, weights, rewards)
+
+    def _translate(self, prompts: list[list[int]], data: DataProto) -> list[list[int]]:
+        if self._settings.prompt == "question":
+            if "question" not in data.non_tensor_batch:
+                raise UserError('prompt="question" needs each row\'s question in non_tensor_batch["question"]')
+            return [self.tokenizer.encode_prompt(text) for text in data.non_tensor_batch["question"]]
+        if self._policy_tokenizer is self.tokenizer:
+            return prompts
+        return [self.tokenizer.encode_prompt(str(self._policy_tokenizer.hf.decode(ids))) for ids in prompts]
+
+    def _logits(self, inputs: Sequence[PrmInput], step_counts: Sequence[int], budget: Budget) -> list[Tensor]:
+        """[steps, 2] for each row. Steps that were not read get equal logits, which score 0."""
+        read = self.model.infer(prm_sequences(inputs), budget).split([len(each.reads) for each in inputs])
+        return [torch.cat([row, row.new_zeros(n - len(row), 2)]) for row, n in zip(read, step_counts, strict=True)]
+
+    def _credit(self, logits: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """The mask, the plain scores and the weighted ones, each [rows, most steps]."""
+        runtime = self.model.runtime
+        padded = pad_sequence([*logits, torch.zeros(1, 2)], batch_first=True)[:-1]  # at least one column
+        mask = torch.arange(padded.shape[1]) < torch.tensor([len(row) for row in logits])[:, None]
+        on_device = padded.to(runtime.mesh.device), mask.to(runtime.mesh.device)
+        scores, rewards = (
+            step_scores(*on_device, temperature, backend=runtime.kernels.step_weights).cpu()
+            for temperature in (None, self._temperature)
+        )
+        return mask, scores, rewards

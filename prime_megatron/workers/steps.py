@@ -1,0 +1,94 @@
+"""Reasoning steps: where a response's steps end, and how a step PRM reads them, in training and in scoring alike."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+
+from prime_megatron.backend.packing import Sequences
+from prime_megatron.data.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Steps:
+    ends: list[int]
+    """Each step's last token."""
+    texts: list[str]
+    """Without the trailing separator."""
+    separators: list[int]
+    """Tokens that hold a part of a separator."""
+
+
+def find_steps(pieces: Sequence[str], ends: Sequence[int] | None = None) -> Steps:
+    """Split a response, given as each token's text. A step ends where a blank line is completed, and at the end.
+
+    A blank step joins the one before it, or the first. `ends`, when given, replace that rule.
+    """
+    completing, separators = [], set()
+    previous = None  # the last token that had any text
+    for index, piece in enumerate(pieces):
+        if piece.startswith("\n") and previous is not None and pieces[previous].endswith("\n"):
+            separators |= {previous, index}
+        if index in separators or "\n\n" in piece:
+            completing.append(index)
+            separators.add(index)
+        previous = index if piece else previous
+    if ends is None:
+        ends = _join_blank_steps(pieces, sorted({*completing, len(pieces) - 1})) if pieces else []
+    texts = ["".join(pieces[start + 1 : end + 1]) for start, end in pairwise([-1, *ends])]
+    return Steps(list(ends), [strip_separator(text) for text in texts], sorted(separators))
+
+
+def strip_separator(text: str) -> str:
+    body = text.rstrip()
+    return body + re.split("[\r\n]", text[len(body) :], maxsplit=1)[0]
+
+
+def _join_blank_steps(pieces: Sequence[str], candidates: list[int]) -> list[int]:
+    ends: list[int] = []
+    for start, end in pairwise([-1, *candidates]):
+        if "".join(pieces[start + 1 : end + 1]).strip():
+            ends.append(end)
+        elif ends:
+            ends[-1] = end
+    return ends or candidates[-1:]
+
+
+@dataclass(frozen=True)
+class PrmInput:
+    prompt: list[int]
+    body: list[int]
+    reads: list[int]
+    """Where in the body each step's score is read. Steps that did not fit have none."""
+
+
+def encode_steps(
+    tokenizer: Tokenizer, prompt: list[int], steps: Sequence[str], separator: str, max_length: int
+) -> PrmInput:
+    """Each step and then the separator, tokenised apart so that the score is always read at the same token."""
+    marker = tokenizer.encode(separator)
+    body: list[int] = []
+    reads = []
+    for step in steps:
+        tokens = tokenizer.encode(strip_separator(step)) + marker
+        if len(prompt) + len(body) + len(tokens) > max_length:
+            break
+        body += tokens
+        reads.append(len(body) - 1)
+    return PrmInput(prompt, body, reads)
+
+
+def prm_sequences(inputs: Sequence[PrmInput]) -> Sequences:
+    """Rows with nothing to read are left out. Neighbours with the same prompt share it."""
+    reads: list[torch.Tensor] = []
+    sequences = Sequences([], [], [], reads)
+    for each in inputs:
+        if each.reads:
+            if sequences.prompts[-1:] != [each.prompt]:
+                sequences.prompts.append(each.prompt)
+            sequences.prompt_of.append(len(sequences.prompts) - 1)
+            sequences.bodies.append(torch.tensor(each.body))
+            reads.append(torch.tensor(each.reads))
+    return sequences

@@ -1,0 +1,57 @@
+"""Joining the processes of a job, under torchrun or alone."""
+
+import os
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from prime_megatron.errors import UserError
+
+# The supervisor ends a stalled job, and names the phase. This only has to be longer.
+COLLECTIVE_TIMEOUT = timedelta(days=1)
+
+
+def local_world_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def open_store() -> tuple[dist.Store, int, int]:
+    """The job's key-value store, this process's rank, and the number of ranks."""
+    if "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
+        return dist.HashStore(), 0, 1
+    store, rank, size = next(dist.rendezvous("env://"))
+    # torchrun keeps its store when it restarts the ranks.
+    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), rank, size
+
+
+def join_world(opened: tuple[dist.Store, int, int] | None = None) -> torch.device:
+    """Start torch.distributed unless it runs already: NCCL when there is a GPU, gloo otherwise."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        if local_world_size() > torch.cuda.device_count():
+            raise UserError(f"{local_world_size()} ranks on this node, but {torch.cuda.device_count()} visible GPUs")
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        store, rank, size = opened or open_store()
+        if size == local_world_size():  # gloo would otherwise listen on whatever the host's name resolves to
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
+    return device
+
+
+def leave_world() -> None:
+    dist.destroy_process_group()
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        fast = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if fast else torch.float32
