@@ -103,9 +103,9 @@ class Controller:
         comparable = rollout.top_p == 1 and not rollout.top_k
         if comparable and not self._gap_checked and gap > limit:
             raise RunError(
-                f"The engine's log-probs differ from the trainer's by {gap:.2g} on average, above the limit of {limit:g} "
-                "(kernels.max_logprob_gap), so they do not compute the same model. To find the faulty path, turn off "
-                "one at a time: rollout.engine=embedded, kernels.layers=local, kernels.attention=torch, "
+                f"The engine's log-probs differ from the trainer's by {gap:.2g} on average, above the limit of "
+                f"{limit:g} (kernels.max_logprob_gap), so they do not compute the same model. To find the faulty path, "
+                "turn off one at a time: rollout.engine=embedded, kernels.layers=local, kernels.attention=torch, "
                 "kernels.elementwise=torch, kernels.log_probs=torch."
             )
         self._gap_checked = True

@@ -49,7 +49,7 @@ class WeightReader:
                 raise UserError(f"the weights in {self._folder} lack {spec.name}")
             if self._shapes.get(spec.name, spec.shape) != spec.shape:
                 raise UserError(
-                    f"{spec.name} in {self._folder} has the shape {self._shapes[spec.name]}, and should have {spec.shape}"
+                    f"{spec.name} in {self._folder} has the shape {self._shapes[spec.name]}, not {spec.shape}"
                 )
         known = {spec.name for spec in specs} | {LM_HEAD}
         if unknown := [name for name in self._paths if name not in known and "rotary_emb" not in name]:
@@ -84,7 +84,7 @@ def write_model(
     tensors: Iterator[tuple[str, Tensor]],
     dtype: torch.dtype,
 ) -> None:
-    """Write `tensors`, which follow `specs`, beside the source's small files. The folder appears whole or not at all."""
+    """Write `tensors`, which follow `specs`, beside the source's small files. The folder appears only when whole."""
     partial = target.with_name(f".{target.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     copy_small_files(source, partial, head, dtype)

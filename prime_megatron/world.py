@@ -28,6 +28,7 @@ def open_store() -> tuple[dist.Store, int, int]:
 
 def join_world(opened: tuple[dist.Store, int, int] | None = None) -> torch.device:
     """Start torch.distributed unless it runs already: NCCL when there is a GPU, gloo otherwise."""
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap of collectives relies on it
     device = torch.device("cpu")
     if torch.cuda.is_available():
         if local_world_size() > torch.cuda.device_count():

@@ -17,7 +17,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
 
 
 def make_toy(folder, prompts=40, **model_options):
-    """Write a policy (`model/`), a step PRM (`prm/`), data and `config.yaml` to the folder. Returns the config's path."""
+    """Write a policy (`model/`), a step PRM (`prm/`), data and `config.yaml`, whose path is returned."""
     folder = Path(folder)
     tokenizer = tiny_tokenizer(CHARACTERS)
     save_tiny(folder / "model", tokenizer, **{"vocab_size": 13, "spread": 0.1} | model_options)
@@ -42,8 +42,8 @@ def make_toy(folder, prompts=40, **model_options):
         },
         "rollout": {"engine": "embedded", "n": 4},
         # A large epsilon keeps Adam from turning the rounding noise in a tiny gradient into a full step.
-        "actor": {"lr": 1e-2, "adam_eps": 1e-3},
-        "reward_model": {"lr": 1e-2, "adam_eps": 1e-4},
+        "actor": {"lr": 1e-3, "adam_eps": 1e-3},
+        "reward_model": {"lr": 3e-3, "adam_eps": 1e-4},
         "reward": {"function": f"{folder / 'reward.py'}:compute_score", "workers": 1},
     }
     (folder / "config.yaml").write_text(yaml.safe_dump(config))

@@ -116,9 +116,9 @@ class Learner:
             self.skipped_in_a_row += 1
             if self.skipped_in_a_row >= self._max_skipped:
                 raise RunError(
-                    f"{self.skipped_in_a_row} updates in a row had a non-finite loss or gradient (loss {loss}, gradient "
-                    f"norm {norm}) during the {heartbeat.phase} phase. None was applied, and the checkpoints are "
-                    "unharmed. Check the rewards, or lower the learning rate."
+                    f"{self.skipped_in_a_row} updates in a row had a non-finite loss or gradient (loss {loss}, "
+                    f"gradient norm {norm}) during the {heartbeat.phase} phase. None was applied, and the checkpoints "
+                    "are unharmed. Check the rewards, or lower the learning rate."
                 )
             return norm
         self.skipped_in_a_row = 0
