@@ -29,7 +29,7 @@ class Tokenizer:
             *_eos_ids(folder / "generation_config.json"),
             *_eos_ids(folder / "config.json"),
         }
-        self.stop_ids: frozenset[int] = frozenset(stop_ids - {None})
+        self.stop_ids: frozenset[int] = frozenset(token for token in stop_ids if token is not None)
 
     def encode(self, text: str) -> list[int]:
         """No special tokens are added."""
@@ -73,7 +73,7 @@ def _load(folder: Path) -> "PreTrainedTokenizerBase":
     if (folder / "tokenizer.json").is_file():
         from transformers import PreTrainedTokenizerFast as Loader
     elif (folder / "tokenizer.model").is_file() or (folder / "vocab.json").is_file():
-        from transformers import AutoTokenizer as Loader  # type: ignore[no-redef]
+        from transformers import AutoTokenizer as Loader
     else:
         raise UserError(f"{folder} has no tokenizer: no tokenizer.json, tokenizer.model or vocab.json.")
     try:
