@@ -12,8 +12,9 @@ from prime_megatron.kernels.segments import Segments
 __all__ = ["Segments", "packed_attention"]
 
 # cuDNN's time for a pair of tokens as a share of FlashAttention 2's, and what one more call costs, in such pairs.
+# Fitted on an H100, with 16 heads of 128.
 _CUDNN_PAIR_COST = 0.6
-_CUDNN_CALL_COST = 2000**2
+_CUDNN_CALL_COST = 2500**2
 
 
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, *, scale: float, backend: str) -> Tensor:

@@ -12,6 +12,8 @@ from prime_megatron.kernels.elementwise import rms_norm, rotate, swiglu
 from prime_megatron.kernels.log_probs import token_log_probs
 from prime_megatron.kernels.min_form import step_scores
 
+_LONG_PACK = [100, 5900, 5800], [(0, 0), (0, 100), (0, 100)]  # shorter ones never reach cuDNN
+
 
 def check_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> list[str]:
     """A line for each fused path. One that fails, or differs from its twin, is a RunError that names its switch."""
@@ -55,8 +57,8 @@ class _Inputs:
 
 def _attention(backend: str, inputs: _Inputs) -> Sequence[Tensor]:
     packs = [([40, 1, 150, 33], [(0, 0), (0, 40), (0, 40), (0, 0)])]
-    if inputs.device.type == "cuda":  # long enough for cuDNN to be used
-        packs.append(([100, 4900, 4800], [(0, 0), (0, 100), (0, 100)]))
+    if inputs.device.type == "cuda":
+        packs.append(_LONG_PACK)
     results = []
     for lengths, prefixes in packs:
         segments = Segments.build(lengths, prefixes, inputs.device)

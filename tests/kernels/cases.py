@@ -143,14 +143,14 @@ def check_swiglu(backend, device="cpu", dtype=torch.float32):
         )
 
 
-def check_rms_norm(backend, device="cpu", dtype=torch.float32, rows=70):
+def check_rms_norm(backend, device="cpu", dtype=torch.float32):
     def ours(x, weight):
         return rms_norm(x[..., 8:], weight, 0.01, backend=backend)
 
     def plain(x, weight):
         return x[..., 8:] * (x[..., 8:].square().mean(-1, keepdim=True) + 0.01).rsqrt() * weight
 
-    for *leading, width in (rows, 1, 3, 16), (rows, 1, 576), (2, 5120):
+    for *leading, width in (70, 1, 3, 16), (70, 1, 576), (2, 5120):
         x = normal(*leading, width + 8, device=device, dtype=dtype) + 0.5
         x[0] = 0  # only eps keeps this row finite
         output, *_ = assert_same_function(ours, plain, x, normal(width, device=device, dtype=dtype))

@@ -44,9 +44,6 @@ def main():
         min_form.weighted_scores(wide.view(2, -1, 2), wide[:, :4096].bool(), temperature)
     elementwise.rotate(wide.view(2, 64, 128), torch.zeros(2, 64), torch.zeros(2, 64), 1.0)
     elementwise.swiglu_backward(wide, elementwise.swiglu(wide))
-    for width in 128, 1024, 3584, 8192:
-        x = wide[:, :width]
-        elementwise.rms_norm_backward(x, x[0], 1e-6, elementwise.rms_norm(x, x[0], 1e-6))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from prime_megatron.kernels import attention
+from prime_megatron.kernels import attention, selfcheck
 from prime_megatron.kernels.attention import Segments
 from tests.kernels import cases
 
@@ -28,6 +28,7 @@ def test_the_padded_layout_for_cudnn_changes_nothing(pack, monkeypatch):
 
 def test_cudnn_gets_long_sequences_in_few_sizes():
     assert attention._cudnn_pays(Segments.build([16384], [(0, 0)], CPU))
+    assert attention._cudnn_pays(Segments.build(*selfcheck._LONG_PACK, CPU))
     assert not attention._cudnn_pays(Segments.build([512] * 32, [(0, 0)] * 32, CPU))
     assert not attention._cudnn_pays(Segments.build([8000] + [100] * 8, [(0, 0)] + [(0, 8000)] * 8, CPU))
     assert len({attention._padded(length) for length in range(1, 32769)}) == 32

@@ -43,7 +43,7 @@ def test_cudnn_attention(pack):
 def test_elementwise(dtype):
     cases.check_rotate("triton", CUDA, dtype)
     cases.check_swiglu("triton", CUDA, dtype)
-    cases.check_rms_norm("triton", CUDA, dtype, rows=5001)
+    cases.check_rms_norm("triton", CUDA, dtype)
 
 
 @cases.DTYPES

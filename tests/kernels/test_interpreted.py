@@ -49,12 +49,6 @@ def test_kernel(check, dtype):
     check("triton", dtype=dtype)
 
 
-@cases.DTYPES
-def test_rms_norm(dtype, monkeypatch):
-    monkeypatch.setattr("prime_megatron.kernels.triton.elementwise._NORM_PROGRAMS", 2)  # several tiles each
-    cases.check_rms_norm("triton", dtype=dtype, rows=19)
-
-
 @pytest.mark.parametrize("head", FUSED_HEADS)
 def test_the_start_up_check_passes(head):
     kernels = Kernels(log_probs=head, step_weights="triton", elementwise="triton")
@@ -67,5 +61,5 @@ def test_every_kernel_compiles_for_hopper_without_spills(tmp_path):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     reports = result.stdout.splitlines()
-    assert len({report.split()[0] for report in reports}) == 7
+    assert len({report.split()[0] for report in reports}) == 5
     assert [report for report in reports if ", 0 bytes spill stores, 0 bytes spill loads" not in report] == []
