@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from prime_megatron.config.section import Section
 
@@ -35,21 +35,23 @@ class ClusterConfig(Section):
     """Ranks on each node, one for each GPU."""
     request_gpus: bool = True
     """Ask SLURM for the GPUs. Turn it off where SLURM does not count GPUs, or to run on CPUs."""
+    cpus_per_gpu: int | None = Field(None, ge=1, le=1024)
+    """Cores to ask for with each GPU, on nodes that are shared. null: whole nodes, with all their memory."""
     time_limit_minutes: int = Field(24 * 60, ge=1, le=525_600)
     """The job's time limit. A run that needs longer saves and is requeued."""
     stop_margin_seconds: int = Field(900, ge=1, le=65_535)
     """How long before the time limit the run is told to stop: enough for one step's updates and a checkpoint."""
-    max_crash_restarts: int = Field(2, ge=0, le=1000)
-    """How often a job that crashes without writing a new checkpoint is requeued before it is left failed."""
-    partition: Line | None = None
+    max_retries: int = Field(2, ge=0, le=1000)
+    """How often in a row a job is requeued after it crashed, or ran out of time, without a new checkpoint."""
+    partition: str | None = Field(None, min_length=1, max_length=4096)
     """SLURM partition; the cluster's default when null."""
-    account: Line | None = None
+    account: str | None = Field(None, min_length=1, max_length=4096)
     """SLURM account to charge."""
-    job_name: Line | None = None
+    job_name: str | None = Field(None, min_length=1, max_length=4096)
     """The name shown by `squeue`; the last part of `run.dir` when null."""
     sbatch_options: list[LongOption] = Field([], max_length=256)
     """More options for sbatch, such as `--qos=high`. They override the generated ones."""
-    container: Line | None = None
+    container: str | None = Field(None, min_length=1, max_length=4096)
     """The image to run in: a registry reference or `.sqsh` file for Pyxis, a `.sif` file for Apptainer. When null,
     the job uses the Python environment that `submit` runs in."""
     container_runtime: Literal["pyxis", "apptainer"] = "pyxis"
@@ -60,6 +62,11 @@ class ClusterConfig(Section):
     environment: dict[VariableName, Line | int] = Field({}, max_length=256)
     """Variables set for every rank, such as `NCCL_SOCKET_IFNAME`. They are written into the job script: pass
     secrets through the environment of `submit` instead."""
+
+    @field_validator("partition", "account", "job_name", "container")
+    @classmethod
+    def _no_line_breaks(cls, text: str | None) -> str | None:
+        return text and _one_line(text)
 
     @model_validator(mode="after")
     def _leave_time_to_train(self) -> Self:
