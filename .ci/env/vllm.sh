@@ -37,6 +37,6 @@ for name in _C _C_AVX512 _C_AVX2; do
 done
 
 # Every rank of every test imports these. Compiling only what they use is much quicker than compiling everything.
-env -u PYTHONDONTWRITEBYTECODE VLLM_TARGET_DEVICE=cpu VLLM_LOGGING_LEVEL=ERROR "$venv/bin/python" -W ignore -c \
+env -u PYTHONDONTWRITEBYTECODE VLLM_TARGET_DEVICE=cpu VLLM_LOGGING_LEVEL=CRITICAL "$venv/bin/python" -W ignore -c \
     'import vllm.v1.engine.llm_engine, vllm.v1.worker.cpu_worker, vllm.model_executor.models.llama, megatron.core'
 echo "$inputs" >"$venv/ready"

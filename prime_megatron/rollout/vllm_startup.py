@@ -92,8 +92,7 @@ def _set_environment(on_gpu: bool) -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     defaults = {
         "VLLM_NO_USAGE_STATS": "1",
-        # On a CPU it warns at every step that it cannot sleep.
-        "VLLM_LOGGING_LEVEL": "WARNING" if on_gpu and dist.get_rank() == 0 else "ERROR",
+        "VLLM_LOGGING_LEVEL": "WARNING" if dist.get_rank() == 0 else "ERROR",
         # All-reduce through NCCL, like the trainer. The other ways keep buffers that sleep does not give back.
         "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
         "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
@@ -101,7 +100,8 @@ def _set_environment(on_gpu: bool) -> None:
         "LOCAL_RANK": str(torch.cuda.current_device() if on_gpu else 0),
     }
     if not on_gpu:
-        defaults["VLLM_TARGET_DEVICE"] = "cpu"
+        # There it logs the lack of Triton as an error, and warns at every step that it cannot sleep.
+        defaults |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_LOGGING_LEVEL": "CRITICAL"}
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
 

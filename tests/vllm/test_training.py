@@ -1,0 +1,132 @@
+"""PRIME through the command line, with vLLM beside Megatron in each process."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.toy import REWARD, make_toy, read_metrics, read_weights
+
+pytestmark = pytest.mark.vllm
+
+STEPS = 4
+MAX_GAP = 1e-3
+RANDOM_DELAYS = """
+import random, time
+score = compute_score
+def compute_score(*args, **kwargs):
+    time.sleep(random.choice([0, 0, 0, 0.01, 0.03, 0.15]))
+    return score(*args, **kwargs)
+"""
+STOP_IN_THE_THIRD_STEP = """
+import pathlib, time
+score = compute_score
+def compute_score(*args, **kwargs):
+    run = pathlib.Path({run!r})
+    if (run / "checkpoints/step_000002").exists() and not (run / "asked").exists():
+        (run / "asked").touch()
+        (run / "STOP").touch()
+        time.sleep(1)
+    return score(*args, **kwargs)
+"""
+SYNC_ONLY_ONCE = """
+import sys
+from prime_megatron.cli import main
+from prime_megatron.rollout import vllm_engine
+
+load = vllm_engine.load_weights
+def load_once(*args, **kwargs):
+    load(*args, **kwargs)
+    vllm_engine.load_weights = lambda model, weights, tied: list(weights)
+vllm_engine.load_weights = load_once
+sys.exit(main())
+"""
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    if torch.cuda.is_available():
+        pytest.skip("runs up to four ranks in float32 on the CPU: set CUDA_VISIBLE_DEVICES=")
+    return make_toy(tmp_path_factory.mktemp("toy"), hidden_size=64, head_dim=32, tie_word_embeddings=True)
+
+
+def train(toy, name, *arguments, reward="", program=("-m", "prime_megatron")):
+    run_dir = toy.with_name(name)
+    reward_file = toy.with_name(f"{name}_reward.py")
+    reward_file.write_text(REWARD + reward.format(run=str(run_dir)))
+    settings = [f"run.dir={run_dir}", f"run.total_steps={STEPS}", f"reward.function={reward_file}:compute_score"]
+    settings += ["algorithm.name=prime", "rollout.engine=vllm", "checkpoint.every_steps=2"]
+    command = ["timeout", "--kill-after=20", "600", sys.executable, *program, "train", toy, *settings, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return run_dir, done.stdout + done.stderr
+
+
+def steps(run_dir):
+    return [record for record in read_metrics(run_dir) if record["step"]]
+
+
+def assert_engine_follows_trainer(run_dir):
+    assert [record["step"] for record in steps(run_dir)] == list(range(1, STEPS + 1))
+    start, end = read_weights(run_dir.with_name("model")), read_weights(run_dir / "model")
+    assert all((end[name] - start[name]).abs().max() > 1e-3 for name in start), "a tensor did not move"
+    gaps = [record["rollout/logprob_gap"] for record in steps(run_dir)]
+    assert max(gaps) < MAX_GAP, f"the engine fell behind: {gaps}"
+
+
+@pytest.fixture(scope="module")
+def one_rank(toy):
+    """Independent runs of one rank each, two at a time."""
+
+    def stop_and_resume():
+        run_dir, _ = train(toy, "resumed", reward=STOP_IN_THE_THIRD_STEP)
+        stopped_after = len(steps(run_dir))
+        return *train(toy, "resumed"), stopped_after
+
+    with ThreadPoolExecutor(2) as pool:
+        return {
+            "resumed": pool.submit(stop_and_resume),
+            "unbroken": pool.submit(train, toy, "unbroken"),
+            "stale": pool.submit(train, toy, "stale", program=("-c", SYNC_ONLY_ONCE)),
+        }
+
+
+def test_one_process_trains_without_vllm_in_its_output(one_rank):
+    run_dir, output = one_rank["unbroken"].result()
+    assert_engine_follows_trainer(run_dir)
+    assert "with the vllm engine" in output
+    assert not [line for line in output.splitlines() if line.startswith(("INFO", "WARNING", "ERROR"))]
+
+
+def test_without_the_sync_the_gap_shows_it(one_rank):
+    run_dir, _ = one_rank["stale"].result()
+    assert steps(run_dir)[0]["rollout/logprob_gap"] < MAX_GAP
+    with pytest.raises(AssertionError, match="the engine fell behind"):
+        assert_engine_follows_trainer(run_dir)
+
+
+def test_a_run_stopped_during_rollout_resumes_with_the_same_state_and_prompts(one_rank):
+    unbroken, _ = one_rank["unbroken"].result()
+    resumed, output, stopped_after = one_rank["resumed"].result()
+    assert stopped_after == 2
+    assert "Continuing from the checkpoint of step 2" in output
+    for ours, theirs in zip(steps(resumed), steps(unbroken), strict=True):
+        assert ours["data/epoch"] == theirs["data/epoch"]
+        assert ours == pytest.approx(theirs, abs=1e-4)
+    for model in ("model", "reward_model"):
+        torch.testing.assert_close(read_weights(resumed / model), read_weights(unbroken / model), atol=1e-4, rtol=0)
+
+
+def test_tensor_parallel_trainer_feeds_two_whole_engines(toy):
+    run_dir, _ = train(toy, "tensor", "parallel.tensor=2", "rollout.tensor_parallel=1", "--nproc", "2")
+    assert_engine_follows_trainer(run_dir)
+
+
+def test_pipeline_trainer_feeds_two_split_engines_and_random_delays_do_not_deadlock(toy):
+    # Few places and a long look-ahead, so that groups wait, run and are aborted while the grades trickle in.
+    layout = ["parallel.pipeline=2", "rollout.tensor_parallel=2", "--nproc", "4"]
+    crowd = ["rollout.max_sequences=6", "rollout.look_ahead_groups=6", "data.max_response_length=48"]
+    run_dir, _ = train(toy, "pipeline", *crowd, "reward.workers=2", *layout, reward=RANDOM_DELAYS)
+    assert_engine_follows_trainer(run_dir)
