@@ -1,0 +1,90 @@
+"""Runs checks on every rank, and prints one verdict for each."""
+
+import gc
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Literal, NamedTuple
+
+import torch.distributed as dist
+
+from prime_megatron import heartbeat
+from prime_megatron.errors import RunError, UserError
+from prime_megatron.text import printable
+from prime_megatron.world import COLLECTIVE_TIMEOUT
+
+Status = Literal["skipped", "ok", "warning", "FAILED"]
+Gather = Callable[[Any], list[Any]]
+_WORST_LAST = ("skipped", "ok", "warning", "FAILED")
+_WAIT_FOR_THE_OTHERS = timedelta(seconds=60)
+
+
+class Verdict(NamedTuple):
+    status: Status
+    detail: str
+
+
+class Examination:
+    def __init__(self) -> None:
+        self.ranks = dist.get_world_size()
+        # Apart from the groups that checks use, so that a verdict can never be taken for a part of a check.
+        self._verdicts, self._objects = (dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT) for _ in range(2))
+        self._names: dict[Status, list[str]] = {"warning": [], "FAILED": []}
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, for the checks' own use."""
+        return self._gather(value, self._objects)
+
+    def check(self, name: str, function: Callable[[], Verdict]) -> bool:
+        """Run a check that each rank makes alone. Returns whether no rank failed."""
+        return self._report(name, self._attempt(name, function))
+
+    def check_together(self, name: str, function: Callable[[], Verdict]) -> bool:
+        """Run a check with collectives in it. If one rank fails there alone, the others never come out of it."""
+        verdict = self._attempt(name, function)
+        arrival = dist.barrier(self._verdicts, async_op=True)
+        try:
+            arrival.wait(_WAIT_FOR_THE_OTHERS if verdict.status == "FAILED" else COLLECTIVE_TIMEOUT)
+        except RuntimeError as error:
+            raise RunError(
+                f"{name}: the ranks did not all come to the end of this check, so no later one can run. "
+                f"On rank {dist.get_rank()}: {verdict.detail}"
+            ) from error
+        return self._report(name, verdict)
+
+    def conclude(self) -> None:
+        failed, warnings = self._names["FAILED"], self._names["warning"]
+        if failed:
+            raise RunError(f"these checks failed: {', '.join(failed)}")
+        self._say("No check failed." + (f" See the warnings for: {', '.join(warnings)}." if warnings else ""))
+
+    def _attempt(self, name: str, function: Callable[[], Verdict]) -> Verdict:
+        heartbeat.beat(name)
+        try:
+            return function()
+        except (UserError, RunError) as error:
+            return Verdict("FAILED", str(error))
+        except Exception as error:  # noqa: BLE001 - whatever a broken component raises, the others are still examined
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            return Verdict("FAILED", f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})")
+        finally:
+            gc.collect()  # a check's models hold device memory, and refer to themselves
+
+    def _report(self, name: str, own: Verdict) -> bool:
+        verdicts = self._gather(own, self._verdicts)
+        status, detail = max(verdicts, key=lambda verdict: _WORST_LAST.index(verdict.status))
+        ranks = [str(rank) for rank, verdict in enumerate(verdicts) if verdict.status == status]
+        if len(ranks) < self.ranks:
+            detail = f"on rank {', '.join(ranks)}: {detail}"
+        self._names.setdefault(status, []).append(name)
+        self._say(f"{status:8} {name:26} {detail}")
+        return status != "FAILED"
+
+    def _gather(self, value: Any, group: dist.ProcessGroup) -> list[Any]:
+        values = [value] * self.ranks
+        dist.all_gather_object(values, value, group=group)
+        return values
+
+    def _say(self, line: str) -> None:
+        if dist.get_rank() == 0:
+            print(printable(line), flush=True)
