@@ -1,0 +1,39 @@
+"""What a run will do and whether it fits, from its config and its models' configs. Imports no torch."""
+
+from prime_megatron.config import Config
+from prime_megatron.errors import UserError
+from prime_megatron.runs.plan.job import Device, Job, gpu_named
+from prime_megatron.runs.plan.memory import shortfall
+from prime_megatron.runs.plan.wording import advice, describe
+from prime_megatron.text import printable
+
+__all__ = ["memory_warning", "print_plan"]
+
+MAX_GPUS = 1 << 16
+
+
+def print_plan(config: Config, gpus: int | None, gpu: str) -> None:
+    """`gpu` is a card's name, or its memory in GiB. On a GPU, `auto` means bfloat16 and vLLM."""
+    ranks = gpus or config.cluster.nodes * config.cluster.gpus_per_node
+    if ranks > MAX_GPUS:
+        raise UserError(f"`plan` takes up to {MAX_GPUS:,} GPUs, not {ranks:,}")
+    job = Job.create(
+        config,
+        ranks,
+        gpu_named(gpu),
+        dtype="bfloat16" if config.model.dtype == "auto" else config.model.dtype,
+        engine="vllm" if config.rollout.engine == "auto" else config.rollout.engine,
+    )
+    job.policy.check_length(config.max_length)
+    if problem := job.layout_problem():
+        raise UserError("\n".join([f"{problem}.", *advice(job)]))
+    print(printable("\n".join(describe(job))))
+
+
+def memory_warning(
+    config: Config, ranks: int, device_bytes: int, *, on_gpu: bool, dtype: str, engine: str
+) -> str | None:
+    """None when the run should fit. `device_bytes` is one GPU's memory, or one rank's share of the host's."""
+    job = Job.create(config, ranks, Device("GPU" if on_gpu else "CPU", device_bytes, on_gpu), dtype, engine)
+    problem = job.layout_problem() or shortfall(job)
+    return "\n".join([f"This run may not fit: {problem}.", *advice(job)]) if problem else None

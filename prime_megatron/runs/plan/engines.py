@@ -1,0 +1,70 @@
+"""What a rollout engine holds on one rank while it is awake."""
+
+import math
+from dataclasses import dataclass
+
+from prime_megatron.runs.plan.job import Job
+from prime_megatron.runs.plan.state import parameter_count, round_up
+
+# The most prompt tokens in one forward pass.
+EMBEDDED_PREFILL_TOKENS, VLLM_PREFILL_TOKENS = 2048, 16384
+
+
+@dataclass(frozen=True)
+class EngineMemory:
+    weights: int
+    activations: int
+    kv_cache: int
+    cached_tokens: int
+
+
+def engine_memory(job: Job) -> EngineMemory:
+    return _vllm(job) if job.engine == "vllm" and job.device.is_gpu else _embedded(job)
+
+
+def _vllm(job: Job) -> EngineMemory:
+    """It takes its share of the GPU, and whatever the model leaves of that becomes KV cache."""
+    rollout, shape = job.config.rollout, job.policy
+    split = rollout.tensor_parallel
+    weights = parameter_count(shape) * job.itemsize // split
+    prefill = VLLM_PREFILL_TOKENS * (4 * shape.hidden_size + 3 * shape.mlp_size // split) * job.itemsize
+    activations = max(prefill, 32 * rollout.max_sequences * shape.vocab_size)  # sampling sorts float32 logits
+    cache = max(int(rollout.gpu_memory_utilization * job.device.total_bytes) - weights - activations, 0)
+    token = 2 * shape.layers * max(shape.kv_heads // split, 1) * shape.head_size * job.itemsize
+    return EngineMemory(weights, activations, cache, cache // token)
+
+
+def _embedded(job: Job) -> EngineMemory:
+    """A whole model on every rank, and a cache that grows with the rows. A group's rows share its prompt."""
+    data, shape, size = job.config.data, job.policy, job.itemsize
+    weights = parameter_count(shape) * size
+    if shape.tied_embeddings and not job.device.is_gpu:  # the head is a packed copy
+        weights += shape.vocab_size * shape.hidden_size * size
+    rows, groups = _running(job)
+    row_step, length_step = (32, 128) if job.device.is_gpu else (4, 16)
+    rows = round_up(rows, row_step)
+    prompt, response = (round_up(length, length_step) for length in (data.max_prompt_length, data.max_response_length))
+    tokens = rows * response + groups * prompt
+    cache = tokens * 2 * shape.layers * shape.kv_heads * shape.head_size * size
+
+    prefill_tokens = min(max(EMBEDDED_PREFILL_TOKENS, prompt), groups * prompt)
+    prefill = prefill_tokens * (4 * shape.hidden_size + 4 * shape.mlp_size) * size
+    decode = rows * (shape.vocab_size * (size + 4) + 4 * shape.heads * (prompt + response) * size)
+    regrown_layer = cache // shape.layers
+    return EngineMemory(weights, max(prefill, decode, regrown_layer), cache, tokens)
+
+
+def _running(job: Job) -> tuple[int, int]:
+    """The most responses, and prompts, that one rank generates at a time, in training or in evaluation."""
+    config = job.config
+    drawn = wanted = config.data.prompts_per_step
+    if config.algorithm.filter != "none":
+        ahead = config.rollout.look_ahead_groups
+        if ahead is None:
+            ahead = 2 * wanted if job.device.is_gpu else wanted // 4
+        drawn = min(wanted + ahead, math.ceil(config.algorithm.oversample_factor * wanted))
+    orders = [(drawn, config.rollout.n)]
+    if config.data.val_files:
+        orders.append((config.eval.max_prompts or job.ranks * config.rollout.max_sequences, config.eval.n))
+    running = [(min(math.ceil(prompts / job.ranks) * n, config.rollout.max_sequences), n) for prompts, n in orders]
+    return max((rows, math.ceil(rows / n)) for rows, n in running)
