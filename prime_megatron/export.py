@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from prime_megatron.architecture import Architecture, read_model_config
+from prime_megatron.config.residency import ModelName
 from prime_megatron.errors import UserError
 from prime_megatron.runs.checkpoints import MANIFEST, Checkpoints, read_manifest
 from prime_megatron.runs.metrics import writing
@@ -10,7 +11,7 @@ from prime_megatron.tensors import tensor_specs
 from prime_megatron.text import printable
 
 
-def export(source: Path, out: Path, model: str | None = None) -> None:
+def export(source: Path, out: Path, model: ModelName | None = None) -> None:
     """`source` is a run's folder, for its newest whole checkpoint, or one checkpoint's folder."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder")
@@ -29,7 +30,7 @@ def export(source: Path, out: Path, model: str | None = None) -> None:
     from prime_megatron.backend.checkpointing import read_weights
     from prime_megatron.hf_files import write_model
 
-    files, head = folder / model / "files", manifest.learners[model]["head"]
+    files, head = folder / model / "files", manifest.learners[model].head
     specs = tensor_specs(Architecture.from_folder(files), head)
     dtype = getattr(torch, read_model_config(files)["dtype"])
     with writing(out):

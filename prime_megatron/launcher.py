@@ -6,12 +6,18 @@ import signal
 import socket
 import sys
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import psutil
 
 from prime_megatron import stopping
 from prime_megatron.rewards.pool import available_cores
-from prime_megatron.supervisor import LAUNCHER_PID
+from prime_megatron.supervisor import CRASH, LAUNCHER_PID
+
+if TYPE_CHECKING:
+    from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
+
+_passed_on: set[int] = set()
 
 
 def launch(ranks: int, arguments: list[str]) -> int:
@@ -23,6 +29,7 @@ def launch(ranks: int, arguments: list[str]) -> int:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
 
     from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     logging.disable(logging.ERROR)
@@ -35,21 +42,39 @@ def launch(ranks: int, arguments: list[str]) -> int:
     try:
         torchrun.run(torchrun.parse_args([*options, "-m", "prime_megatron", *arguments]))
     except ChildFailedError as error:
-        # A rank that left no report was killed, and the others' reports may be only of the loss of it.
-        failures = sorted(error.failures.items(), key=lambda item: isinstance(item[1].message, dict))
-        for rank, failure in failures:
-            if failure.exitcode < 0:
-                print(f"Rank {rank} was killed by {failure.signal_name()}.", file=sys.stderr)
-        _, last = failures[-1]
-        if isinstance(last.message, dict):
-            print(last.message["message"], file=sys.stderr)
-        return last.exitcode if last.exitcode > 0 else 128 - last.exitcode
+        status, message = _cause(error.failures)
+        if message:
+            print(message, file=sys.stderr)
+        return status
+    except SignalException as error:
+        return 128 + error.sigval
     return 0
+
+
+def _cause(failures: "dict[int, ProcessFailure]") -> tuple[int, str | None]:
+    """The job's exit status and last words. When a rank dies, the others crash on their connections to it."""
+    reports = [(each.exitcode, each.message["message"]) for each in failures.values() if isinstance(each.message, dict)]
+    if explained := [report for report in reports if not report[1].startswith(CRASH)]:
+        return max(explained[0][0], 1), explained[0][1]
+    for number in stopping.SIGNALS:
+        if number in _passed_on and any(each.exitcode in (-number, 128 + number) for each in failures.values()):
+            return 128 + number, None
+    for rank, failure in failures.items():
+        if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:  # that one is torchrun's, to the survivors
+            hint = ", as when the machine is out of memory" if failure.exitcode == -signal.SIGKILL else ""
+            lines = [message for _, message in reports[:1]]
+            lines.append(f"Error: rank {rank} was killed by {failure.signal_name()}{hint}.")
+            return 128 - failure.exitcode, "\n".join(lines)
+    if reports:
+        return 1, reports[0][1]
+    status = next(iter(failures.values())).exitcode  # before a rank's supervisor starts, it prints its own errors
+    return status if status > 0 else 128 - status, None
 
 
 def _pass_on(number: int, frame: FrameType | None) -> None:
     ranks = psutil.Process().children()
     if not ranks:
         stopping.exit_now(128 + number)
+    _passed_on.add(number)
     for rank in ranks:
         os.kill(rank.pid, number)

@@ -123,7 +123,7 @@ def train_prm(config: Config) -> None:
     for solution in train:
         content.update(ascii((solution.prompt, list(solution.steps), list(solution.labels))).encode())
     identity = {"model.path": fingerprint(folder), "data.train_files": content.hexdigest()[:16]}
-    with Run(config, identity, len(train), config.prm_training.solutions_per_step) as run:
+    with Run(config, identity, len(train), config.prm_training.solutions_per_step, "train-prm") as run:
         if not run.already_finished:
             run.say(f"A step PRM from {config.model.path}: {len(train)} solutions, and {len(validation)} held out.")
             drive(run, PrmTrainer(run, folder, train, validation))

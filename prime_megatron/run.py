@@ -8,18 +8,18 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Self
 
-from prime_megatron import stopping
+from prime_megatron import heartbeat, stopping
 from prime_megatron.backend.checkpointing import load_learner, save_learner
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.startup import start_runtime
-from prime_megatron.config import Config, dump_config
+from prime_megatron.config import Config
 from prime_megatron.config.residency import ModelName
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.hf_files import copy_small_files
 from prime_megatron.runs import folder
-from prime_megatron.runs.checkpoints import Checkpoints, Manifest
+from prime_megatron.runs.checkpoints import Checkpoints, Command, LearnerState, Manifest
 from prime_megatron.runs.log import RunLog
-from prime_megatron.runs.metrics import writing
+from prime_megatron.runs.metrics import METRICS_FILE, writing
 from prime_megatron.text import printable
 from prime_megatron.workers.turns import Turns
 
@@ -29,7 +29,10 @@ Learners = Mapping[ModelName, Learner]
 class Run:
     """Rank 0 alone holds the lock and the log, and touches the folder outside a checkpoint's tensors."""
 
-    def __init__(self, config: Config, identity: dict[str, str], epoch_rows: int, rows_per_step: int) -> None:
+    def __init__(
+        self, config: Config, identity: dict[str, str], epoch_rows: int, rows_per_step: int, command: Command = "train"
+    ) -> None:
+        heartbeat.beat()
         self.config, self.dir = config, config.run.dir
         self.runtime = start_runtime(config)
         self.turns = Turns(config.offload, lambda phase: self.log.phase(phase) if self.log else None)
@@ -38,7 +41,7 @@ class Run:
         self.step = self.position = 0
         self.unrecorded_metrics: dict[str, float] | None = None
         self.saved_step, self._saved_at = 0, time.monotonic()
-        self._identity, self._rows_per_step = identity, rows_per_step
+        self._command, self._identity, self._rows_per_step = command, identity, rows_per_step
         self._end_position = (config.run.total_epochs or 1) * epoch_rows
         self._leads = self.runtime.mesh.rank == 0
         self._checkpoints = Checkpoints(self.dir)
@@ -98,8 +101,8 @@ class Run:
         for name, learner in learners.items():
             with self.turns("checkpoint", name):
                 load_learner(learner, self._checkpoints.path(self.step) / name)
-            learner.set_updates(self._resumed.learners[name]["updates"])
-            learner.skipped_in_a_row = self._resumed.learners[name]["skipped_in_a_row"]
+            learner.set_updates(self._resumed.learners[name].updates)
+            learner.skipped_in_a_row = self._resumed.learners[name].skipped_in_a_row
 
     def save(self, learners: Learners) -> None:
         if self.step == self.saved_step:
@@ -132,7 +135,8 @@ class Run:
             with self.turns("sync", name), writing(target):
                 learner.model.export(target)
         if self._leads:
-            (self.dir / folder.FINISHED_FILE).touch()
+            with writing(self.dir / folder.FINISHED_FILE):
+                (self.dir / folder.FINISHED_FILE).touch()
             (self.dir / folder.STOP_FILE).unlink(missing_ok=True)
         self.outcome = f"Finished. The model is in {self.dir / folder.EXPORT_FOLDERS[next(iter(learners))]}."
 
@@ -143,26 +147,32 @@ class Run:
         self.outcome = f"Stopped after step {self.step}. The same command continues the run."
 
     def _open_folder(self) -> tuple[Manifest | None, bool]:
+        """The checkpoint to continue from, and whether there is nothing left to do."""
         notices: list[str] = []
+        folder.check_nothing_is_lost(self.config)
         self._held.enter_context(folder.lock(self.dir, notices.append))
         manifest = self._checkpoints.newest(notices.append)
-        changes = folder.check_continues(manifest, self.config, self._identity) if manifest else []
+        changes = folder.check_continues(manifest, self._command, self.config, self._identity) if manifest else []
         self._take_place(manifest)
         finished, stop = self.dir / folder.FINISHED_FILE, self.dir / folder.STOP_FILE
-        if self.done and finished.exists() and not notices:
+        if manifest and self.done and self._is_exported(manifest):
             message = f"The run in {self.dir} has finished its {self.step} steps. Raise run.total_steps to extend it."
             print(printable(message))
             return manifest, True
         finished.unlink(missing_ok=True)
         if stop.exists() and stop.stat().st_mtime < stopping.STARTED_AT:  # meant for a process that is gone
             stop.unlink()
-        self._checkpoints.tidy(self.step, notices.append)
+        with writing(self._checkpoints.root):
+            self._checkpoints.tidy(self.step, notices.append)
+        if not manifest and (self.dir / METRICS_FILE).exists():
+            notices.append("The earlier attempt saved no checkpoint, so the run starts again.")
+        if self.step > (self.config.run.total_steps or math.inf):
+            notices.append(f"The checkpoint is past run.total_steps, so the run ends with its {self.step} steps.")
+        folder.write_config(self.config)
 
         self.log = RunLog(
             self.config, resume_step=self.step if manifest else None, total_steps=math.ceil(self.total_steps)
         )
-        with writing(self.dir / "config.yaml"):
-            (self.dir / "config.yaml").write_text(dump_config(self.config))
         for notice in notices:
             self.warn(self.step, notice)
         if manifest:
@@ -172,19 +182,22 @@ class Run:
         self.say(f"On {runtime.mesh.describe()}, in {dtype}. Kernels: {runtime.kernels.describe()}.")
         return manifest, False
 
+    def _is_exported(self, manifest: Manifest) -> bool:
+        exports = [self.dir / folder.EXPORT_FOLDERS[name] / "config.json" for name in manifest.learners]
+        is_newest = manifest.step == self._checkpoints.steps()[0]
+        return is_newest and all(path.exists() for path in [self.dir / folder.FINISHED_FILE, *exports])
+
     def _take_place(self, manifest: Manifest | None) -> None:
         if manifest:
             self.step = self.saved_step = manifest.step
             self.position, self.unrecorded_metrics = manifest.position, manifest.unrecorded_metrics
 
     def _manifest(self, learners: Learners) -> Manifest:
-        counters = {
-            str(name): {
-                "updates": learner.updates,
-                "skipped_in_a_row": learner.skipped_in_a_row,
-                "head": learner.model.head,
-            }
+        states = {
+            name: LearnerState(learner.updates, learner.skipped_in_a_row, learner.model.head)
             for name, learner in learners.items()
         }
         config = self.config.model_dump(mode="json")
-        return Manifest(self.step, self.position, self.unrecorded_metrics, counters, self._identity, config)
+        return Manifest(
+            self._command, self.step, self.position, self.unrecorded_metrics, states, self._identity, config
+        )

@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 STARTED_AT = time.time()
@@ -48,14 +48,19 @@ def on_signal(number: int) -> None:
     if (not _graceful and not _received) or (number == signal.SIGINT and number in _received):
         exit_now(128 + number)
     if not _received and os.environ.get("RANK", "0") == "0":
-        os.write(2, b"\nStopping, and saving the last whole step. A second Ctrl-C exits at once.\n")
+        _tell("\nStopping, and saving the last whole step. A second Ctrl-C exits at once.")
     _received.append(number)
 
 
 def exit_now(status: int, message: str | None = None) -> NoReturn:
     """Without clean-up, which could wait for other ranks for ever. Worker processes follow by themselves."""
     if sys.__stderr__ and sys.__stderr__.isatty():
-        os.write(2, b"\x1b[?25h\n")  # the progress bar hid the cursor
+        _tell("\x1b[?25h")  # the progress bar hid the cursor
     if message:
-        os.write(2, message.encode(errors="backslashreplace") + b"\n")
+        _tell(message)
     os._exit(status)
+
+
+def _tell(line: str) -> None:
+    with suppress(OSError):  # the same Ctrl-C ended `tee`, or the log is on the disk that is full
+        os.write(2, line.encode(errors="backslashreplace") + b"\n")

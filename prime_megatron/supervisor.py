@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 LAUNCHER_PID = "PRIME_MEGATRON_LAUNCHER_PID"
 POLL_SECONDS = 0.25
+# Ranks that import or compile on a cold shared disk are minutes apart, however short the run's steps are.
+MIN_START_UP_MINUTES = 10
+CRASH = "The run failed"
+"""Opens the report of an exception that nothing explains."""
 
 _SMALLER_PACKS = "lower actor.max_tokens_per_micro_batch, set model.recompute_activations, raise parallel.tensor"
 _SMALLER_ENGINE = "lower rollout.max_sequences or rollout.gpu_memory_utilization, raise rollout.tensor_parallel"
@@ -49,7 +53,7 @@ class Failure:
                 f"{printable(str(error))}\nError: out of memory {where}. Try to {advice}, or turn on more of the "
                 "`offload` keys. `prime-megatron plan` shows what fits.",
             )
-        return cls(1, f"The run failed {where}:\n" + printable("".join(traceback.format_exception(error)).rstrip()))
+        return cls(1, f"{CRASH} {where}:\n" + printable("".join(traceback.format_exception(error)).rstrip()))
 
 
 class Supervisor:
@@ -70,16 +74,20 @@ class Supervisor:
             if self._rank:
                 self._store = opened[0].clone()  # a connection of its own, which no collective can block
                 _in_background(self._watch_others, self._store)
+            heartbeat.beat()
             world.join_world(opened)
+            heartbeat.rest()
             command()
             world.leave_world()
-        except Exception as error:  # noqa: BLE001 - the process's last word, and the other ranks have to hear it
+        except BaseException as error:  # noqa: BLE001 - the process's last word, and the other ranks have to hear it
             self._fail(Failure.explain(error, self._rank))
         self._ending.acquire()
 
     def _watch_signals(self, signals: int) -> None:
         while number := os.read(signals, 1)[0]:
-            if number in stopping.SIGNALS:
+            if self._store:  # torchrun answers another rank's failure with SIGTERM, which is then no request to save
+                _in_background(self._follow_failure, self._store).join(1)
+            if number in stopping.SIGNALS and not self._ending.locked():
                 stopping.on_signal(number)
 
     def _watch_progress(self) -> None:
@@ -91,19 +99,24 @@ class Supervisor:
             time.sleep(POLL_SECONDS)
             if under_torchrun and os.getppid() != parent:
                 stopping.exit_now(1)
-            # Before the first beat the process imports, downloads and reads data, at a pace that is not ours.
             seen, idle = heartbeat.beats, idle + POLL_SECONDS if 0 < seen == heartbeat.beats else 0.0
-            if idle > 60 * self._stall_minutes:
+            minutes = max(self._stall_minutes, MIN_START_UP_MINUTES if heartbeat.phase == heartbeat.START_UP else 0)
+            if idle > 60 * minutes:
                 message = (
-                    f"Error: no progress for {self._stall_minutes:g} minutes (run.stall_timeout_minutes) during the "
+                    f"Error: no progress for {minutes:g} minutes (run.stall_timeout_minutes) during the "
                     f"{heartbeat.phase} phase: a rank has stalled. The same command continues from the last checkpoint."
                 )
                 self._fail(Failure(1, message))
 
     def _watch_others(self, store: "Store") -> None:
+        while True:
+            self._follow_failure(store)
+            time.sleep(POLL_SECONDS)
+
+    def _follow_failure(self, store: "Store") -> None:
         try:
-            while not store.check(["failure"]):
-                time.sleep(POLL_SECONDS)
+            if not store.check(["failure"]):
+                return
             failure = Failure(*json.loads(store.get("failure"))[:2])
         except RuntimeError:
             failure = Failure(1, "Error: lost the connection to the job's first node.")
@@ -121,10 +134,16 @@ class Supervisor:
 
     def _exit(self, failure: Failure, speak: bool) -> NoReturn:
         # torchrun ends its own summary with this file's text, and our launcher prints nothing else.
+        launcher_speaks = LAUNCHER_PID in os.environ
         if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
             details = {"py_callstack": failure.message, "timestamp": str(int(time.time()))}
-            Path(path).write_text(json.dumps({"message": {"message": failure.message, "extraInfo": details}}))
-        stopping.exit_now(failure.status, failure.message if speak and LAUNCHER_PID not in os.environ else None)
+            report, partial = {"message": {"message": failure.message, "extraInfo": details}}, Path(f"{path}.partial")
+            try:
+                partial.write_text(json.dumps(report))
+                partial.replace(path)  # torchrun crashes on half a file
+            except OSError:  # the temporary folder is on the disk that is full
+                launcher_speaks = False
+        stopping.exit_now(failure.status, failure.message if speak and not launcher_speaks else None)
 
 
 def _in_background(function: Callable[..., object], *arguments: object) -> threading.Thread:

@@ -7,6 +7,7 @@ leaves a mark on the files.
 import pickle
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from prime_megatron.errors import RunError
 from prime_megatron.tensors import TensorSpec
 
 STATES = ("weights", *MOMENTS)
+_GO_BACK = "Move this checkpoint away to use the one before it."
 
 
 def save_learner(learner: Learner, folder: Path) -> None:
@@ -60,7 +62,7 @@ def load_learner(learner: Learner, folder: Path) -> None:
         _check_metadata(folder / state)
         shards = [shard for shard in learner.model.shards if shard.parameter in learner.owned and all(shard.shape)]
         wanted = {shard.spec.name: _sharded(shard, torch.empty(shard.shape)) for shard in shards}
-        with warnings.catch_warnings(action="ignore"):
+        with _reading(folder / state):
             blocks = TorchDistLoadShardedStrategy().load(wanted, folder / state)
         for parts in _by_parameter(shards):
             whole = torch.zeros(parts[0].parameter.shape)
@@ -77,9 +79,20 @@ def read_weights(folder: Path, specs: list[TensorSpec]) -> Iterator[tuple[str, T
     _check_metadata(folder / "weights")
     for spec in specs:
         wanted = {spec.name: torch.empty(spec.shape)}
-        with warnings.catch_warnings(action="ignore"):
+        with _reading(folder / "weights"):
             dcp.load(wanted, storage_reader=dcp.FileSystemReader(folder / "weights"), no_dist=True)
         yield spec.name, wanted[spec.name]
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        reason = str(cause).partition("\n")[0]
+        raise RunError(f"Cannot load {folder}: {reason} {_GO_BACK}") from error
 
 
 def _by_parameter(shards: list[Shard]) -> Iterator[list[Shard]]:
@@ -144,5 +157,6 @@ def _check_metadata(folder: Path) -> None:
     try:
         with (folder / ".metadata").open("rb") as file:
             _MetadataUnpickler(file).load()
-    except pickle.UnpicklingError as error:
-        raise RunError(f"{folder / '.metadata'} is not a checkpoint index, and was not loaded: {error}") from error
+    except Exception as error:  # bytes that are not a pickle can raise anything
+        message = f"{folder / '.metadata'} is not a checkpoint index, and was not loaded: {error}. {_GO_BACK}"
+        raise RunError(message) from error

@@ -7,24 +7,38 @@ import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from pydantic import TypeAdapter, ValidationError
+
+from prime_megatron.config.residency import ModelName
 from prime_megatron.errors import RunError, UserError
+from prime_megatron.tensors import Head
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
+
+Command = Literal["train", "train-prm"]
+
+
+@dataclass(frozen=True)
+class LearnerState:
+    updates: int
+    skipped_in_a_row: int
+    head: Head
 
 
 @dataclass(frozen=True)
 class Manifest:
     """Everything in a checkpoint that is not a tensor."""
 
+    command: Command
     step: int
     position: int
     """The next step's first position in the data stream."""
-    unrecorded_metrics: dict[str, float] | None
+    unrecorded_metrics: dict[str, int | float] | None
     """The step's metrics, when the run was stopped before its evaluation ended."""
-    learners: dict[str, dict[str, Any]]
+    learners: dict[ModelName, LearnerState]
     identity: dict[str, str]
     config: dict[str, Any]
 
@@ -39,7 +53,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Newest first."""
-        names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.root.glob("step_*"))
+        names = (re.fullmatch(r"step_(\d{6}|[1-9]\d{6,})", path.name) for path in self.root.glob("step_*"))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
     def newest(self, warn: Callable[[str], None]) -> Manifest | None:
@@ -47,12 +61,15 @@ class Checkpoints:
         problems = []
         for step in self.steps():
             try:
-                return read_manifest(self.path(step))
+                manifest = read_manifest(self.path(step))
+                if manifest.step != step:
+                    raise _Damaged(self.path(step), f"it holds step {manifest.step}")
+                return manifest
             except _Damaged as damage:
-                problems.append(f"{self.path(step)} is damaged: {damage}.")
-                warn(f"{problems[-1]} Looking for an earlier checkpoint.")
+                problems.append(f"{damage}.")
+                warn(f"{damage}. Looking for an earlier checkpoint.")
         if problems:
-            raise RunError(" ".join(problems) + f" No whole checkpoint is left. To start again, remove {self.root}.")
+            raise RunError(" ".join(problems) + " No whole checkpoint is left. To start again, choose a new run.dir.")
         return None
 
     def tidy(self, resumed_step: int, warn: Callable[[str], None]) -> None:
@@ -83,24 +100,34 @@ class Checkpoints:
 
 
 class _Damaged(UserError):
-    pass
+    def __init__(self, folder: Path, problem: str) -> None:
+        super().__init__(f"{folder} is damaged: {problem}")
 
 
 def read_manifest(folder: Path) -> Manifest:
     """Also checks that every file is there, at its full size."""
     try:
         values = json.loads((folder / MANIFEST).read_text())
-        version, sizes = values.pop("format"), values.pop("files")
-    except (FileNotFoundError, ValueError, KeyError) as error:
-        raise _Damaged(f"cannot read {MANIFEST} ({error})") from error
+    except (FileNotFoundError, NotADirectoryError, ValueError) as error:
+        raise _Damaged(folder, f"cannot read {MANIFEST} ({error})") from error
+    except OSError as error:  # a matter of permissions or of the mount, which going back a checkpoint would not mend
+        raise RunError(f"Cannot read {folder / MANIFEST}: {error.strerror}.") from error
+    if not isinstance(values, dict) or not isinstance(version := values.get("format"), int):
+        raise _Damaged(folder, f"{MANIFEST} names no format")
     if version > FORMAT:
         raise UserError(f"{folder} has checkpoint format {version}, and this version reads up to {FORMAT}; upgrade")
+    try:
+        manifest = TypeAdapter(Manifest).validate_python(values)
+        sizes = TypeAdapter(dict[str, int]).validate_python(values.get("files"))
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"])) or "files"
+        raise _Damaged(folder, f"{MANIFEST} has no valid {key}") from error
     for name, size in sizes.items():
         if not (folder / name).is_file():
-            raise _Damaged(f"{name} is missing")
+            raise _Damaged(folder, f"{name} is missing")
         if (found := (folder / name).stat().st_size) != size:
-            raise _Damaged(f"{name} has {found} bytes, not {size}")
-    return Manifest(**values)
+            raise _Damaged(folder, f"{name} has {found} bytes, not {size}")
+    return manifest
 
 
 def _sync(path: Path) -> None:

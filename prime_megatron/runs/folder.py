@@ -3,20 +3,29 @@
 import errno
 import fcntl
 import os
+import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatch
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from prime_megatron.config import Config
+from prime_megatron.config import Config, dump_config
 from prime_megatron.errors import UserError
-from prime_megatron.runs.checkpoints import Manifest
+from prime_megatron.runs.checkpoints import Checkpoints, Command, Manifest
+from prime_megatron.runs.metrics import METRICS_FILE, OUTCOME_FILE, WARNINGS_FILE, writing
 
 STOP_FILE = "STOP"
 FINISHED_FILE = "FINISHED"
 EXPORT_FOLDERS = {"policy": "model", "reward_model": "reward_model"}
+LOCK_FILE = ".lock"
+"""It stays, and so marks the folder as a run's."""
+# What a run replaces or deletes, besides its exports.
+OWN_ENTRIES = ("checkpoints", "samples", "report.html", METRICS_FILE, WARNINGS_FILE, OUTCOME_FILE, FINISHED_FILE)
+CONFIG_HEADER = "# Every setting of this run, written at each start.\n"
 # Enough for the ranks of a killed job to notice and go.
 LOCK_WAIT_SECONDS = 3
 # Changing one of these would make the rest of the run another experiment.
@@ -36,11 +45,40 @@ FIXED_KEYS = (
 )
 
 
-def lock(run_dir: Path, warn: Callable[[str], None]) -> IO[str]:
+def check_nothing_is_lost(config: Config) -> None:
+    """Refuse a folder in which the run would replace its own inputs, or what it did not write."""
+    run_dir = config.run.dir
+    for key, path in config.model_paths.items():
+        for name in (*EXPORT_FOLDERS.values(), "checkpoints"):
+            if Path(path).expanduser().resolve().is_relative_to((run_dir / name).resolve()):
+                raise UserError(f"{key} is in {run_dir / name}, which this run replaces; choose another run.dir")
+    if Checkpoints(run_dir).steps():
+        return
+    # Even a run's own export is kept when its checkpoints are gone: it is all that is left of the training.
+    names = [*EXPORT_FOLDERS.values(), *(() if os.path.exists(run_dir / LOCK_FILE) else OWN_ENTRIES)]
+    if found := [name for name in names if _holds_something(run_dir / name)]:
+        raise UserError(
+            f"{run_dir} holds no checkpoint to continue from, and a new run would replace its {', '.join(found)}; "
+            "choose another run.dir, or move them"
+        )
+
+
+def write_config(config: Config) -> None:
+    """Whole or not at all, and never over a hand-written file: the next start may read its config from here."""
+    path, partial = config.run.dir / "config.yaml", config.run.dir / ".config.yaml.partial"
+    with writing(path):
+        if path.exists() and not path.read_bytes().startswith(CONFIG_HEADER.encode()):
+            names = (path.with_name(f"config.original{number or ''}.yaml") for number in count())
+            shutil.copyfile(path, next(name for name in names if not name.exists()))
+        partial.write_text(CONFIG_HEADER + dump_config(config), encoding="utf-8")
+        partial.replace(path)
+
+
+def lock(run_dir: Path, warn: Callable[[str], None]) -> IO[bytes]:
     """Held until the file is closed. The kernel releases it when the process dies, however it dies."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
-        file = (run_dir / ".lock").open("a+")
+        file = (run_dir / LOCK_FILE).open("a+b", buffering=0)
     except OSError as error:
         raise UserError(f"cannot write to run.dir {run_dir}: {error.strerror}") from error
     deadline = time.monotonic() + LOCK_WAIT_SECONDS
@@ -52,21 +90,24 @@ def lock(run_dir: Path, warn: Callable[[str], None]) -> IO[str]:
             if time.monotonic() > deadline:
                 with file:
                     file.seek(0)
-                    raise UserError(f"{run_dir} is in use by {file.read() or 'another process'}") from None
+                    holder = file.read(200).decode(errors="replace") or "another process"
+                raise UserError(f"{run_dir} is in use by {holder}") from None
             time.sleep(0.1)
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
             warn(f"The file system of {run_dir} has no locks, so nothing stops a second run from using it.")
             break
-    file.truncate(0)
-    file.write(f"process {os.getpid()} on {socket.gethostname()}")
-    file.flush()
+    with suppress(OSError):  # only a note for the next process's message, which a full disk can do without
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
     return file
 
 
-def check_continues(manifest: Manifest, config: Config, identity: dict[str, str]) -> list[str]:
+def check_continues(manifest: Manifest, command: Command, config: Config, identity: dict[str, str]) -> list[str]:
     """Refuse a changed model, dataset or algorithm. Returns the other changes."""
+    if manifest.command != command:
+        raise UserError(f"{config.run.dir} holds a run of `{manifest.command}`; choose another run.dir for `{command}`")
     before, now = dict(_flatten(manifest.config)), dict(_flatten(config.model_dump(mode="json")))
     changes = {
         key: f"{key}: {before[key]!r} -> {now[key]!r}" for key in before if now.get(key, before[key]) != before[key]
@@ -82,6 +123,10 @@ def check_continues(manifest: Manifest, config: Config, identity: dict[str, str]
             + "\nRestore them to continue it, or choose another run.dir."
         )
     return [line for key, line in changes.items() if key != "run.dir"]
+
+
+def _holds_something(path: Path) -> bool:
+    return bool(os.listdir(path)) if os.path.isdir(path) else os.path.lexists(path)
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,0 +1,106 @@
+"""Makes something happen to a real run when it enters a phase. Imports nothing heavy, so any process can load it."""
+
+import json
+import os
+import signal
+import time
+from collections import Counter
+from pathlib import Path
+
+from prime_megatron import heartbeat
+
+VARIABLE = "PRIME_MEGATRON_TEST_FAULTS"
+
+
+def fault(phase, entry, action, argument=None, rank=0):
+    """On `rank`, call `action(argument)` when it enters `phase` for the `entry`th time (None: every time)."""
+    return [phase, entry, action.__name__, argument if isinstance(argument, int) else str(argument), rank]
+
+
+def install():
+    faults, entries, beat = json.loads(os.environ.get(VARIABLE, "[]")), Counter(), heartbeat.beat
+
+    def beat_then_act(new_phase=None):
+        beat(new_phase)
+        entries[new_phase] += 1
+        for phase, entry, action, argument, rank in faults:
+            if phase == new_phase and entry in (None, entries[phase]) and rank == int(os.environ.get("RANK", 0)):
+                globals()[action](argument)
+
+    heartbeat.beat = beat_then_act
+
+
+def send(number):
+    """Signal this process, and wait until it has noticed."""
+    from prime_megatron import stopping
+
+    os.kill(os.getpid(), number)
+    while number in stopping.SIGNALS and not stopping.signalled():
+        time.sleep(0.01)
+
+
+def hold(path):
+    """Create the file, and wait until a signal has come and the file is gone."""
+    from prime_megatron import stopping
+
+    Path(path).touch()
+    while Path(path).exists() or not stopping.signalled():
+        time.sleep(0.01)
+
+
+def touch(path):
+    Path(path).touch()
+
+
+def crash(message):
+    raise ZeroDivisionError(message)
+
+
+def exhaust_memory(_):
+    import torch
+
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def limit_file_size(size):
+    import resource
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def fill_disk(folder):
+    """Leave room for a part of a checkpoint."""
+    space = os.statvfs(folder)
+    assert space.f_blocks * space.f_frsize < 2**26, "only for the small file system of a test"
+    (Path(folder) / "filler").write_bytes(bytes(space.f_bavail * space.f_frsize - 200_000))
+
+
+def spoil_gradient(_):
+    """Put a NaN into this rank's next gradient."""
+    from prime_megatron.backend.learner import Learner
+
+    step = Learner.step
+
+    def spoiled_step(learner, *arguments, **options):
+        Learner.step = step
+        for buffer in learner.gradient_buffers:
+            buffer.fill_(float("nan"))
+        return step(learner, *arguments, **options)
+
+    Learner.step = spoiled_step
+
+
+def note_resources(path):
+    import psutil
+
+    process = psutil.Process()
+    family = [process, *process.children(recursive=True)]
+    counts = {
+        "resident_mb": sum(each.memory_info().rss for each in family) / 1e6,
+        "descriptors": sum(each.num_fds() for each in family),
+        "threads": sum(each.num_threads() for each in family),
+        "processes": len(family),
+    }
+    with open(path, "a") as file:
+        file.write(json.dumps(counts) + "\n")
