@@ -88,6 +88,8 @@ def _values(annotation: Any, constraints: list[Any]) -> str:
 
 
 def _yaml(value: Any) -> str:
+    if isinstance(value, float) and "." not in repr(value):
+        return repr(value).replace("e", ".0e")  # as every YAML reader takes it
     return value if isinstance(value, str) and value.replace("-", "_").isidentifier() else json.dumps(value)
 
 

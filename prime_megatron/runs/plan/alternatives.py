@@ -32,13 +32,14 @@ COSTS = {
     "rollout.tensor_parallel": 1.0,
     "rollout.gpu_memory_utilization": 2.0,
 }
+ENGINE_KEYS = {key for key in COSTS if key.startswith("rollout.")}
 
 
 def alternatives(job: Job) -> list[Settings]:
     """On the same ranks, cheapest first. None merely adds keys to an earlier one."""
     found: list[Settings] = []
     for trainer in sorted(_trainer_choices(job), key=lambda settings: _cost(job, settings)):
-        if any(earlier.keys() - _ENGINE_KEYS <= trainer.keys() for earlier in found):
+        if any(earlier.keys() - ENGINE_KEYS <= trainer.keys() for earlier in found):
             continue
         if (engine := _nearest_engine(job.changed(trainer))) is not None:
             found.append(trainer | engine)
@@ -55,9 +56,6 @@ def larger_job(job: Job) -> tuple[int, Settings] | None:
             return ranks, found[0]
         ranks *= 2
     return None
-
-
-_ENGINE_KEYS = {key for key in COSTS if key.startswith("rollout.")}
 
 
 def _trainer_choices(job: Job) -> Iterator[Settings]:

@@ -73,7 +73,7 @@ def _step(config: Config) -> Iterator[str]:
     if config.run.total_steps:
         yield f"The run has {_count(config.run.total_steps, 'step')}."
     else:
-        yield f"The run draws each prompt {_count(config.run.total_epochs or 1, 'time')}."
+        yield f"The run has {_count(config.run.total_epochs or 1, 'epoch')}; prompts that are filtered out count."
 
 
 def _layout(job: Job) -> Iterator[str]:
@@ -109,8 +109,8 @@ def _memory(job: Job) -> Iterator[str]:
     tokens = config.data.prompts_per_step * config.rollout.n * config.data.max_response_length
     yield ""
     yield f"Host memory on a node of {_count(on_node, 'GPU')}"
-    pinned = ", and up to twice that once pinned" if offloaded else ""
-    yield f"  Offload: {on_node * offloaded:.1f} GiB ({offloaded:.1f} for each GPU){pinned}."
+    pinned = f"{on_node * offloaded:.1f} GiB ({offloaded:.1f} for each GPU), and up to twice that once pinned"
+    yield f"  Offload: {pinned if offloaded else 'none'}."
     yield f"  The step's responses: up to about {on_node * tokens * HOST_BYTES_PER_TOKEN / GIB:.1f} GiB."
 
 

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import yaml
+
+from prime_megatron.config import load_config
+from prime_megatron.config.loading import config_keys
+from prime_megatron.config.reference import reference
+
+PAGE = Path(__file__).parents[2] / "docs" / "config.md"
+
+
+def rows():
+    """The cells of each key's row, by its dotted name."""
+    found = {}
+    for section in reference().split("\n## `")[1:]:
+        name, _, table = section.partition("`")
+        for line in table.strip().splitlines()[2:]:
+            key, *cells = line.strip("| ").split(" | ")
+            found[f"{name}.{key.strip('`')}"] = cells
+    return found
+
+
+def test_the_page_is_current():
+    stale = PAGE.read_text(encoding="utf-8") != reference()
+    assert not stale, "run: python -m prime_megatron.config.reference > docs/config.md"
+
+
+def test_every_key_has_a_meaning_and_a_default_that_reads_back():
+    found = rows()
+    assert list(found) == [key for key, _ in config_keys()]
+    for key, field in config_keys():
+        default, _, meaning = found[key]
+        assert meaning, key
+        if not field.is_required():
+            assert yaml.safe_load(default.strip("`")) == field.get_default(call_default_factory=True), key
+
+
+def test_values_show_choices_and_bounds():
+    found = rows()
+    assert found["rollout.top_p"][1] == "number > 0 and ≤ 1"
+    assert found["reward_model.credit_assignment"][1] == "number > 0, `strict min-form`, `gamma-decay`"
+    assert found["cluster.cpus_per_gpu"][1] == "int ≥ 1 and ≤ 1024, null"
+
+
+def test_the_example_loads(tmp_path):
+    (tmp_path / "mine.yaml").write_text(reference().split("```yaml\n")[1].split("```")[0])
+    config = load_config(str(tmp_path / "mine.yaml"))
+    assert (config.data.train_files, config.parallel.tensor) == (["problems.jsonl"], 2)
