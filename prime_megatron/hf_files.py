@@ -102,11 +102,14 @@ def write_model(
             "weight_map": {spec.name: name for name, held in zip(names, files, strict=True) for spec in held},
         }
         (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    for name, held in zip(names, files, strict=True):
-        _write_safetensors(partial / name, held, tensors, dtype)
-    if target.exists():
-        shutil.rmtree(target)
-    partial.rename(target)
+    try:
+        for name, held in zip(names, files, strict=True):
+            _write_safetensors(partial / name, held, tensors, dtype)
+        if target.exists():
+            shutil.rmtree(target)
+        partial.rename(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)  # a hidden folder would keep a full disk full
 
 
 def _write_safetensors(

@@ -1,9 +1,18 @@
 """The config's sections, and the checks across them."""
 
+import os
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from prime_megatron.config.algorithm import ActorConfig, AlgorithmConfig, PrmTrainingConfig, RewardModelConfig
 from prime_megatron.config.cluster import ClusterConfig
@@ -17,7 +26,7 @@ from prime_megatron.errors import UserError
 
 
 class RunConfig(Section):
-    dir: Path
+    dir: Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
     """The run's folder. A run that is already there continues."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Sets the order of prompts and every response's seed."""

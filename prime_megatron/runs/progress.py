@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import deque
+from contextlib import suppress
 from statistics import fmean
 
 from rich.console import Console
@@ -59,6 +60,13 @@ class Summary:
         return lines
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Go on in silence: the Ctrl-C that asks a run to save also ends the `tee` that it prints to."""
+        with suppress(SystemExit):
+            super().on_broken_pipe()
+
+
 class Display:
     """All that a run prints. Messages may quote data and models, so none is read as markup or control codes."""
 
@@ -67,7 +75,7 @@ class Display:
         self._step_seconds: deque[float] = deque(maxlen=_PACE_STEPS)
         self._last_time = time.monotonic()
         # FORCE_COLOR makes rich take a log file for a terminal.
-        self._console = Console(force_terminal=sys.stdout.isatty(), soft_wrap=True)
+        self._console = _Console(force_terminal=sys.stdout.isatty(), soft_wrap=True)
         self._bar = Progress(
             TextColumn("step {task.completed}/{task.total}"),
             BarColumn(bar_width=20),
