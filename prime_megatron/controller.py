@@ -8,6 +8,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from prime_megatron.backend.gpt import Runtime
 from prime_megatron.backend.learner import Learner, learning_rate
 from prime_megatron.config import Config
 from prime_megatron.config.residency import ModelName, Phase
@@ -21,8 +22,10 @@ from prime_megatron.rollout.groups import accuracy_metrics
 from prime_megatron.rollout.rollouts import choose_engine, sample_step, sample_validation, start_engine
 from prime_megatron.rollout.sampler import Sampler
 from prime_megatron.run import Run
+from prime_megatron.runs.plan import memory_warning
 from prime_megatron.workers.language import LanguageWorker, Metrics
 from prime_megatron.workers.policy import PolicyWorker
+from prime_megatron.world import device_bytes
 
 MAX_LOGPROB_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
@@ -120,6 +123,14 @@ def train(config: Config) -> None:
             engine = choose_engine(config, run.runtime.mesh.device)
             run.say(f"{config.algorithm.name.upper()} on {config.model.path}, with the {engine} engine.")
             run.say(*inputs.notes, f"Grading: {grader.describe()}.")
+            if run.log and (warning := _memory_warning(config, run.runtime, engine)):
+                run.warn(run.step, warning)
             controller = Controller(run, inputs, grader)
             drive(run, controller)
             controller.sampler.engine.close()
+
+
+def _memory_warning(config: Config, runtime: Runtime, engine: str) -> str | None:
+    mesh, on_gpu = runtime.mesh, runtime.mesh.device.type == "cuda"
+    dtype = str(runtime.dtype).removeprefix("torch.")
+    return memory_warning(config, mesh.size, device_bytes(mesh.device), on_gpu=on_gpu, dtype=dtype, engine=engine)

@@ -2,8 +2,10 @@
 
 import os
 import socket
+import sys
 from datetime import timedelta
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -39,6 +41,9 @@ def join_world(opened: tuple[dist.Store, int, int] | None = None) -> torch.devic
         store, rank, size = opened or open_store()
         if size == local_world_size():  # gloo would otherwise listen on whatever the host's name resolves to
             os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+        if device.type == "cpu" and size > 1 and sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            # Without a spare core, a waking gloo thread would push its rank aside, then spin on that rank's lock.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
     return device
@@ -46,6 +51,13 @@ def join_world(opened: tuple[dist.Store, int, int] | None = None) -> torch.devic
 
 def leave_world() -> None:
     dist.destroy_process_group()
+
+
+def device_bytes(device: torch.device) -> int:
+    """A GPU's memory, or this rank's share of the host's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total // local_world_size()
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

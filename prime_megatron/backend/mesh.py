@@ -1,6 +1,7 @@
 """The ranks of a job, arranged for tensor, pipeline and data parallelism."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeVar
 
 import torch
@@ -28,19 +29,8 @@ class Mesh:
     def create(cls, config: ParallelConfig) -> "Mesh":
         device = join_world()
         config.data_parallel_size(dist.get_world_size())
-        parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(
-            config.tensor,
-            config.pipeline,
-            distributed_timeout_minutes=COLLECTIVE_TIMEOUT.total_seconds() / 60,
-            create_gloo_process_groups=False,
-        )
-        # Nothing is drawn (there is no dropout), but the layers insist on a seeded tracker.
-        with torch.random.fork_rng(devices=[]):
-            tensor_parallel.model_parallel_cuda_manual_seed(0)
-        host = dist.group.WORLD if device.type == "cpu" else dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
-        assert isinstance(host, dist.ProcessGroup)
-        return cls(ProcessGroupCollection.use_mpu_process_groups(), host, device, config.sequence and config.tensor > 1)
+        groups, host = _create_groups(dist.group.WORLD, config.tensor, config.pipeline)
+        return cls(groups, host, device, config.sequence and config.tensor > 1)
 
     @property
     def rank(self) -> int:
@@ -72,3 +62,19 @@ class Mesh:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
         tensor, pipeline, data = (group.size() for group in (self.groups.tp, self.groups.pp, self.groups.dp))
         return f"{self.size} × {name} (tensor {tensor}, pipeline {pipeline}, data {data})"
+
+
+@lru_cache(maxsize=1)  # process groups hold threads and sockets, so a process that asks again gets the same ones
+def _create_groups(
+    world: dist.ProcessGroup, tensor: int, pipeline: int
+) -> tuple[ProcessGroupCollection, dist.ProcessGroup]:
+    parallel_state.destroy_model_parallel()
+    minutes = COLLECTIVE_TIMEOUT.total_seconds() / 60
+    parallel_state.initialize_model_parallel(
+        tensor, pipeline, distributed_timeout_minutes=minutes, create_gloo_process_groups=False
+    )
+    # Nothing is drawn (there is no dropout), but the layers insist on a seeded tracker.
+    with torch.random.fork_rng(devices=[]):
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+    host = world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+    return ProcessGroupCollection.use_mpu_process_groups(), host

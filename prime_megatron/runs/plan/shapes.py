@@ -42,6 +42,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "PRIME-RL/Eurus-2-7B-SFT": _QWEN_MATH_7B,
     "jinachris/PURE-PRM-7B": _QWEN_MATH_7B,
     "HuggingFaceTB/SmolLM2-135M-Instruct": _SMOLLM_135M,
+    "runs/quickstart_prm/reward_model": _SMOLLM_135M,
 }
 
 

@@ -1,0 +1,7 @@
+# DAPO on the quickstart's model and task.
+extends: quickstart
+run: {dir: runs/quickstart_dapo, total_steps: 16}
+algorithm:
+  name: dapo
+  oversample_factor: 3.0
+  overlong_buffer: {enable: true, len: 12}

@@ -1,0 +1,5 @@
+# PURE on the quickstart's model and task, with the PRM from `prime-megatron train-prm quickstart_prm`.
+extends: quickstart
+run: {dir: runs/quickstart_pure, total_steps: 24}
+algorithm: {name: pure}
+reward_model: {path: runs/quickstart_prm/reward_model, prompt: question}

@@ -1,0 +1,78 @@
+import pytest
+
+from prime_megatron.config import dump_config, load_config
+from prime_megatron.config.loading import presets
+from prime_megatron.errors import UserError
+
+MINIMAL = "run: {dir: out}\nmodel: {path: m}\ndata: {train_files: [a.jsonl]}\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def loaded(text="", *overrides, base=MINIMAL):
+        (tmp_path / "config.yaml").write_text(base + text)
+        return load_config(str(tmp_path / "config.yaml"), overrides)
+
+    return loaded
+
+
+def test_scientific_notation_is_a_number(load):
+    config = load("actor: {lr: 1e-6}", "reward_model.credit_assignment=5e-2")
+    assert (config.actor.lr, config.reward_model.credit_assignment) == (1e-6, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("actor: {lrr: 1}", r"unknown key actor\.lrr; did you mean actor\.lr\?"),
+        ("rollout: {prompts_per_step: 1}", r"did you mean data\.prompts_per_step"),
+        ("algoritm: {name: dapo}", r"did you mean algorithm\?"),
+        ("actor:\n  lr: 1\n  lr: 2", r"(?s)the key lr is repeated.*line 6"),
+        ("actor: {lr: fast}", r"actor\.lr: .*number.*'fast'"),
+        ("actor: {lr: .nan}", r"actor\.lr"),
+        ("actor: {lr: true}", r"actor\.lr"),
+        ("actor: 3", "actor is a section"),
+        ("actor: [", "cannot read the config"),
+        ("algorithm: {name: ppo}", r"algorithm\.name: .*'prime'"),
+        ("reward_model: {credit_assignment: min}", r"credit_assignment: .*strict min-form"),
+        ("extends: config.yaml", "extends itself"),
+        ("extends: quickstrat", "neither a config file nor a preset.*quickstart"),
+        ("rollout: {n: 1}", "baseline"),
+        ("algorithm: {overlong_buffer: {enable: true, len: 9999}}", "longer than data.max_response_length"),
+        ("algorithm: {name: pure}", r"reward_model\.path"),
+        ("algorithm: {gamma: 0.9}", "PURE"),
+        ("algorithm: {reward_dpo_coef: 0, reward_gt_coef: 0}", "no reward"),
+        ("rollout: {top_p: 0.9}\nactor: {tis_imp_ratio_cap: 2}", "incomparable"),
+    ],
+)
+def test_mistakes_are_named(load, text, message):
+    with pytest.raises(UserError, match=message):
+        load(text)
+
+
+def test_missing_keys_are_named(load):
+    with pytest.raises(UserError, match=r"run\.dir is required\nmodel\.path is required"):
+        load(base="algorithm: {name: grpo}")
+
+
+def test_the_algorithm_sets_defaults_and_the_user_overrides_them(load):
+    config = load("algorithm: {name: dapo}", "actor.clip_ratio_high=0.3")
+    assert (config.actor.clip_ratio_c, config.actor.clip_ratio_high, config.reward.wrong_score) == (10, 0.3, -1)
+    assert not config.needs_reference
+    assert load("reward_model: {update: reverse}").reward_model.loss_type == "dpo"
+
+
+def test_extends_merges_sections_and_replaces_the_run_length(load):
+    config = load(base="extends: quickstart\nrun: {total_epochs: 2}\nactor:\n")
+    assert (config.run.total_steps, config.run.total_epochs, config.data.max_response_length) == (None, 2, 48)
+
+
+def test_text_overrides_stay_as_typed(load):
+    config = load("", "run.dir=007", "data.math_instruction=End with: #### and a number", "model.path=1e5")
+    assert (str(config.run.dir), config.data.math_instruction) == ("007", "End with: #### and a number")
+    assert load(base=dump_config(config)) == config
+
+
+@pytest.mark.parametrize("name", presets())
+def test_a_resolved_config_loads_as_itself(load, name):
+    assert load(base=dump_config(load_config(name))) == load_config(name)

@@ -1,0 +1,104 @@
+"""Which models are accepted, and the files that are read and written."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from prime_megatron import hf_files
+from prime_megatron.architecture import Architecture
+from prime_megatron.errors import UserError
+from prime_megatron.hf_files import WeightReader, write_model
+from prime_megatron.hub import fetch_model, fingerprint
+from prime_megatron.tensors import tensor_specs
+from tests.tiny import save_tiny
+
+SMOL = {"model_type": "llama", "num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536}
+SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152, "max_position_embeddings": 8192}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2'.*llama, mistral, qwen2, qwen3"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn'"),
+        ({"rope_parameters": {"rope_type": "novel"}}, "'novel'"),
+        ({"hidden_act": "gelu"}, "'gelu'"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"hidden_size": None}, "lacks hidden_size"),
+    ],
+)
+def test_what_cannot_be_computed_is_refused_by_name(change, message):
+    with pytest.raises(UserError, match=message):
+        Architecture.from_config(SMOL | change)
+
+
+@pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (9, 1), (1, 31)])
+def test_a_layout_that_does_not_divide_lists_those_that_do(tensor, pipeline):
+    with pytest.raises(UserError, match=r"parallel.tensor in \[1, 3\], parallel.pipeline from 1 to 30"):
+        Architecture.from_config(SMOL).check_layout(tensor, pipeline)
+
+
+@pytest.mark.parametrize(
+    ("change", "in_force"),
+    [
+        ({"model_type": "mistral", "sliding_window": 1024}, True),
+        ({"model_type": "mistral", "sliding_window": None}, False),
+        ({"model_type": "qwen2", "sliding_window": 1024, "use_sliding_window": False}, False),
+        ({"model_type": "qwen2", "sliding_window": 1024, "use_sliding_window": True, "max_window_layers": 3}, True),
+    ],
+)
+def test_a_sliding_window_is_refused_only_where_it_would_matter(change, in_force):
+    architecture = Architecture.from_config(SMOL | change)
+    architecture.check_length(1024)
+    assert architecture.context_length == (1024 if in_force else 8192)
+    with pytest.raises(UserError, match="sliding_window" if in_force else "max_position_embeddings"):
+        architecture.check_length(architecture.context_length + 1)
+
+
+def test_a_large_export_is_sharded_and_loads(tmp_path, monkeypatch):
+    model = save_tiny(tmp_path / "in", family="qwen2")
+    monkeypatch.setattr(hf_files, "MAX_FILE_BYTES", 20_000)
+    specs = tensor_specs(Architecture.from_folder(tmp_path / "in"))
+    tensors = ((spec.name, model.get_parameter(spec.name).detach()) for spec in specs)
+    write_model(tmp_path / "out", tmp_path / "in", "language", specs, tensors, torch.bfloat16)
+    assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(loaded.state_dict(), model.bfloat16().state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda weights: weights.pop("lm_head.weight"), r"lack lm_head\.weight"),
+        (lambda weights: weights.update({"model.norm.weight": torch.ones(3)}), r"shape \(3,\)"),
+        (lambda weights: weights.update({"model.layers.0.self_attn.q_proj.bias": torch.ones(32)}), "would not use"),
+    ],
+)
+def test_weights_that_do_not_match_the_config_are_refused(tmp_path, damage, message):
+    save_tiny(tmp_path)
+    damage(weights := load_file(tmp_path / "model.safetensors"))
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=message):
+        WeightReader(tmp_path).check(tensor_specs(Architecture.from_folder(tmp_path)), optional=set())
+
+
+def test_missing_and_cut_files_are_named(tmp_path):
+    save_tiny(tmp_path)
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(UserError, match="damaged or incomplete"):
+        WeightReader(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "part.safetensors"}}))
+    with pytest.raises(UserError, match=r"part\.safetensors are missing"):
+        WeightReader(tmp_path)
+    with pytest.raises(UserError, match="does not exist"):
+        fetch_model(str(tmp_path / "nowhere"))
+
+
+def test_the_fingerprint_follows_the_weights_not_the_folder(tmp_path):
+    for name, seed in {"a": 0, "copy": 0, "other": 1}.items():
+        save_tiny(tmp_path / name, seed=seed)
+    assert fingerprint(tmp_path / "a") == fingerprint(tmp_path / "copy") != fingerprint(tmp_path / "other")
