@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
@@ -66,7 +67,11 @@ class PackedAttention(torch.nn.Module):
         layout = packed_seq_params
         assert layout.segments is not None and layout.cos is not None and layout.sin is not None
         q, k = (rotate(x, layout.cos, layout.sin, backend=self.kernels.elementwise) for x in (q, k))
-        return packed_attention(q, k, v, layout.segments, scale=self.scale, backend=self.kernels.attention)
+        size = q.shape[-1]
+        if spare := -size % 8 if q.is_cuda else 0:  # the GPU kernels take no other sizes, and zeros change no score
+            q, k, v = (F.pad(x, (0, spare)) for x in (q, k, v))
+        mixed = packed_attention(q, k, v, layout.segments, scale=self.scale, backend=self.kernels.attention)
+        return mixed[..., :size] if spare else mixed
 
 
 def local_block(layers: int, qk_norm: bool) -> TransformerBlockSubmodules:
