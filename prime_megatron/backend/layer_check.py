@@ -20,7 +20,7 @@ from prime_megatron.config.algorithm import OptimizerConfig
 from prime_megatron.errors import RunError
 from prime_megatron.random_model import small_config, write_random_model
 
-# Of any one tensor. Rounding alone gives 1e-2 in bfloat16, and in float32 TransformerEngine multiplies in TF32.
+# Of any one tensor. Rounding alone gives 1e-2 in bfloat16, and in float32 these libraries may multiply in TF32.
 _LIMITS = {torch.float32: 1e-2, torch.bfloat16: 8e-2}
 _ADAM_LIMIT = 1e-3
 _ADAM = OptimizerConfig(lr=0.01, weight_decay=0.5, adam_beta1=0.8, adam_beta2=0.9, adam_eps=1e-3, grad_clip=1e30)

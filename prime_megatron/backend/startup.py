@@ -1,7 +1,10 @@
 """The choices that are made once, before any model loads."""
 
 import logging
+import os
 import warnings
+
+import torch
 
 from prime_megatron.backend.gpt import Runtime
 from prime_megatron.backend.layer_check import check_layers
@@ -18,6 +21,9 @@ def start_runtime(config: Config) -> Runtime:
     mesh = create_mesh(config.parallel)
     dtype = choose_dtype(config.model.dtype, mesh.device)
     kernels = choose_kernels(config.kernels, mesh.device, dtype)
+    if kernels.layers == "transformer_engine" and dtype == torch.float32:
+        # It asks cuBLAS for TF32, whose rounding is as large as float32's limit on the log-prob gap.
+        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     runtime = Runtime(mesh, dtype, kernels, config.kernels.share_prompts, config.model.recompute_activations)
     check_kernels(kernels, mesh.device, dtype)
     check_layers(runtime)
