@@ -36,6 +36,7 @@ def model_config(
         "rope_theta": 1e6,
         "tie_word_embeddings": True,
         "eos_token_id": 0,
+        "transformers_version": "5.0.0",  # without one, a large tokenizer is suspected of being Mistral's
     }
 
 

@@ -1,0 +1,129 @@
+import contextlib
+import io
+import os
+import re
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from prime_megatron.backend import layer_check
+from prime_megatron.backend.gpt import Runtime
+from prime_megatron.backend.learner import Learner
+from prime_megatron.backend.startup import create_mesh
+from prime_megatron.config.schema import ParallelConfig
+from prime_megatron.doctor import doctor, examination, grading, machine, network, training
+from prime_megatron.errors import RunError
+from prime_megatron.kernels.choice import Kernels
+from prime_megatron.kernels.cpu import elementwise
+from prime_megatron.rollout.embedded import EmbeddedEngine
+from prime_megatron.world import join_world
+from tests.ranks import on_ranks
+
+on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="breaks a CPU kernel on purpose")
+
+
+def verdicts(output):
+    lines = re.findall(r"^(ok|skipped|warning|FAILED) +(.{26}) (.*)$", output, re.MULTILINE)
+    return {name.strip(): (status, detail) for status, name, detail in lines}
+
+
+def compare_cpu_kernels(**layout):
+    twin = Runtime(create_mesh(ParallelConfig(**layout)), torch.float32, Kernels())
+    fused = replace(twin, kernels=Kernels(attention="cpu", elementwise="cpu"))
+    return layer_check.compare_passes(fused, twin, "the path", "its.switch=off")
+
+
+def break_a_gradient(monkeypatch):
+    backward = elementwise.swiglu_backward
+    monkeypatch.setattr(elementwise, "swiglu_backward", lambda x, grad: 1.2 * backward(x, grad))
+
+
+@on_a_cpu
+def test_faults_are_named_and_hide_nothing_else(monkeypatch, capsys):
+    break_a_gradient(monkeypatch)
+    monkeypatch.setattr(grading, "sandbox_report", lambda: os.listdir("/no such \x1b[2Jfolder"))
+    with pytest.raises(RunError, match=r"these checks failed: code sandbox, kernels\.elementwise$"):
+        doctor()
+    output = capsys.readouterr().out
+    found = verdicts(output)
+    assert found["torch"][1].startswith(torch.__version__.split("+")[0])
+    assert "FileNotFoundError" in found["code sandbox"][1] and "\x1b" not in output
+    assert "kernels.elementwise=torch" in found["kernels.elementwise"][1]
+    later = ["math verifier", "kernels.attention", "optimizer", "PRIME steps", "PURE steps", "DAPO steps"]
+    assert {found[name][0] for name in later} == {"ok"}
+
+
+def test_an_engine_that_keeps_its_first_weights_is_found(monkeypatch):
+    join_world()
+    first, wake = {}, EmbeddedEngine.wake
+
+    def stale(engine, weights):
+        wake(engine, ((name, first.setdefault(name, tensor.clone())) for name, tensor in weights))
+
+    monkeypatch.setattr(EmbeddedEngine, "wake", stale)
+    with pytest.raises(RunError, match="after an update, the engine's log-probs"):
+        training.steps("prime", ["rollout.engine=embedded"])
+
+
+@on_a_cpu
+def test_the_layer_check_finds_a_wrong_gradient_behind_right_values(monkeypatch):
+    break_a_gradient(monkeypatch)
+    with pytest.raises(RunError, match=r"the path differs .* in qwen.'s gradient of .* Set its\.switch=off"):
+        compare_cpu_kernels()
+
+
+def test_the_adam_check_finds_a_lost_step_count(monkeypatch):
+    step = Learner.step
+    monkeypatch.setattr(Learner, "step", lambda learner, *given: learner.set_updates(0) or step(learner, *given))
+    with pytest.raises(RunError, match=r"Adam from \w+ differs"):
+        layer_check.check_adam(Runtime(create_mesh(ParallelConfig()), torch.float32, Kernels()))
+
+
+def test_two_ranks():
+    on_ranks(2, two_ranks)
+
+
+def two_ranks():
+    rank, patch = dist.get_rank(), pytest.MonkeyPatch()
+
+    def printed(function):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            function()
+        outputs = [None, None]
+        dist.all_gather_object(outputs, output.getvalue())
+        assert outputs[1] == ""
+        return outputs[0]
+
+    output = printed(doctor)
+    found = verdicts(output)
+    assert "No check failed" in output
+    assert float(found["all-reduce in a node"][1].split()[0]) > 0
+    assert found["all-reduce between nodes"][0] == "skipped"
+    for name, layout in {"PRIME": "data 2", "PURE": "tensor 2", "DAPO": "pipeline 2"}.items():
+        assert found[f"{name} steps"][0] == "ok" and layout in found[f"{name} steps"][1]
+
+    for layout in ({}, {"tensor": 2}, {"pipeline": 2}):
+        assert "matches" in compare_cpu_kernels(**layout)
+
+    checks = examination.Examination()
+    patch.setenv("GROUP_RANK", str(rank))
+    assert network.within_nodes(torch.device("cpu"), checks.gather).status == "skipped"
+    assert "over 2 ranks on 2 nodes" in network.between_nodes(torch.device("cpu"), checks.gather).detail
+
+    patch.setattr("platform.python_version", lambda: f"3.{11 + rank}")
+    assert machine.package("python", checks.gather) == ("FAILED", "the ranks differ: 3.11 on rank 0, 3.12 on rank 1")
+    output = printed(lambda: checks.check("alone", lambda: examination.Verdict("ok", str(1 / (1 - rank)))))
+    assert verdicts(output)["alone"][1].startswith("on rank 1: ZeroDivisionError")
+
+    # Rank 1 fails before a collective in which rank 0 waits for it.
+    patch.setattr(examination, "_WAIT_FOR_THE_OTHERS", timedelta(seconds=0.2))
+    if rank == 1:
+        with pytest.raises(RunError, match=r"did not all come to the end.*On rank 1: ZeroDivisionError"):
+            checks.check_together("together", lambda: 1 / 0)
+    dist.barrier()
+    if rank == 0:
+        dist.barrier(checks._verdicts)  # rank 1's is still open
+    dist.barrier()
