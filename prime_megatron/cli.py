@@ -34,8 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.handler(arguments) or 0
     except (UserError, RunError) as error:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            print(f"Error: {printable(str(error))}", file=sys.stderr)
+        from prime_megatron.supervisor import tell_torchrun
+
+        message = f"Error: {printable(str(error))}"
+        if not tell_torchrun(message) and os.environ.get("LOCAL_RANK", "0") == "0":
+            print(message, file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

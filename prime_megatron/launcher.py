@@ -67,7 +67,7 @@ def _cause(failures: "dict[int, ProcessFailure]") -> tuple[int, str | None]:
             return 128 - failure.exitcode, "\n".join(lines)
     if reports:
         return 1, reports[0][1]
-    status = next(iter(failures.values())).exitcode  # before a rank's supervisor starts, it prints its own errors
+    status = next(iter(failures.values())).exitcode  # it left no report, and has spoken for itself
     return status if status > 0 else 128 - status, None
 
 

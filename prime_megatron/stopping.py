@@ -44,8 +44,10 @@ def listen() -> int:
 
 
 def on_signal(number: int) -> None:
-    # A scheduler and torchrun each send SIGTERM, so only a second Ctrl-C means "now".
-    if (not _graceful and not _received) or (number == signal.SIGINT and number in _received):
+    # A scheduler and torchrun each send SIGTERM, so only a second Ctrl-C means "now". torchrun turns it into SIGTERM.
+    if signal.SIGINT in _received:
+        exit_now(128 + signal.SIGINT)
+    if not _graceful and not _received:
         exit_now(128 + number)
     if not _received and os.environ.get("RANK", "0") == "0":
         _tell("\nStopping, and saving the last whole step. A second Ctrl-C exits at once.")

@@ -133,17 +133,22 @@ class Supervisor:
         self._exit(Failure(*json.loads(first[-1])[:2]), speak=first[-1] == mine)
 
     def _exit(self, failure: Failure, speak: bool) -> NoReturn:
-        # torchrun ends its own summary with this file's text, and our launcher prints nothing else.
-        launcher_speaks = LAUNCHER_PID in os.environ
-        if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-            details = {"py_callstack": failure.message, "timestamp": str(int(time.time()))}
-            report, partial = {"message": {"message": failure.message, "extraInfo": details}}, Path(f"{path}.partial")
-            try:
-                partial.write_text(json.dumps(report))
-                partial.replace(path)  # torchrun crashes on half a file
-            except OSError:  # the temporary folder is on the disk that is full
-                launcher_speaks = False
-        stopping.exit_now(failure.status, failure.message if speak and not launcher_speaks else None)
+        delivered = tell_torchrun(failure.message)
+        stopping.exit_now(failure.status, failure.message if speak and not delivered else None)
+
+
+def tell_torchrun(message: str) -> bool:
+    """torchrun ends its summary with this. Returns whether it is our launcher, which prints the message alone."""
+    if not (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        return False
+    details = {"py_callstack": message, "timestamp": str(int(time.time()))}
+    partial = Path(f"{path}.partial")
+    try:
+        partial.write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))
+        partial.replace(path)  # torchrun crashes on half a file
+    except OSError:  # the temporary folder is on the disk that is full
+        return False
+    return LAUNCHER_PID in os.environ
 
 
 def _in_background(function: Callable[..., object], *arguments: object) -> threading.Thread:

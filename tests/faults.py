@@ -56,6 +56,13 @@ def crash(message):
     raise ZeroDivisionError(message)
 
 
+def break_pipe(_):
+    reader, writer = os.pipe()
+    os.close(reader)
+    for descriptor in (1, 2):
+        os.dup2(writer, descriptor)
+
+
 def exhaust_memory(_):
     import torch
 
