@@ -9,8 +9,8 @@ from torch import Tensor
 
 from prime_megatron.architecture import Architecture
 from prime_megatron.errors import RunError
+from prime_megatron.tensors import EMBEDDING, LM_HEAD, tensor_specs
 
-EMBEDDING = "model.embed_tokens.weight"
 # These hold heads that RoPE turns. Each head's pairs are stored side by side, so that turning is one complex product.
 ROTATED = ("q_proj", "k_proj", "q_norm", "k_norm")
 
@@ -59,10 +59,8 @@ def load_weights(
     tensors: Iterator[tuple[str, Tensor]], architecture: Architecture, dtype: torch.dtype, device: torch.device
 ) -> Weights:
     """Take the tensors in any order. A layer is fused as soon as it is whole, so that few are ever held twice."""
-    layer_shapes = _layer_shapes(architecture)
-    awaited = _model_shapes(architecture)
-    for index in range(architecture.layers):
-        awaited |= {f"model.layers.{index}.{part}": shape for part, shape in layer_shapes.items()}
+    awaited = {spec.name: spec.shape for spec in tensor_specs(architecture)}
+    per_layer = sum(name.startswith("model.layers.0.") for name in awaited)
     outer: dict[str, Tensor] = {}
     parts: dict[int, dict[str, Tensor]] = {}
     layers: dict[int, Layer] = {}
@@ -84,13 +82,13 @@ def load_weights(
         _, _, number, part = name.split(".", 3)
         index = int(number)
         parts.setdefault(index, {})[part] = copy
-        if len(parts[index]) == len(layer_shapes):
+        if len(parts[index]) == per_layer:
             layers[index] = _fuse_layer(parts.pop(index), architecture)
     faults += [f"{name} is missing" for name in awaited]
     if faults:
         more = f", and {len(faults) - 3} more" * (len(faults) > 3)
         raise RunError(f"the rollout engine's weights do not fit the model: {'; '.join(faults[:3])}{more}")
-    head = Linear(outer.get("lm_head.weight", outer[EMBEDDING]))
+    head = Linear(outer.get(LM_HEAD, outer[EMBEDDING]))
     return Weights(outer[EMBEDDING], [layers[index] for index in sorted(layers)], outer["model.norm.weight"], head)
 
 
@@ -115,32 +113,3 @@ def _fuse_layer(parts: dict[str, Tensor], architecture: Architecture) -> Layer:
         gate_up=linear("mlp.gate_proj", "mlp.up_proj"),
         down=linear("mlp.down_proj"),
     )
-
-
-def _model_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
-    table = (model.vocab_size, model.hidden_size)
-    head = {} if model.tied_embeddings else {"lm_head.weight": table}
-    return {EMBEDDING: table, "model.norm.weight": (model.hidden_size,), **head}
-
-
-def _layer_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
-    hidden, queries, keys = model.hidden_size, model.heads * model.head_size, model.kv_heads * model.head_size
-    shapes: dict[str, tuple[int, ...]] = {
-        "input_layernorm.weight": (hidden,),
-        "post_attention_layernorm.weight": (hidden,),
-    }
-    if model.qk_norm:
-        shapes["self_attn.q_norm.weight"] = shapes["self_attn.k_norm.weight"] = (model.head_size,)
-    for module, outputs, inputs, has_bias in (
-        ("self_attn.q_proj", queries, hidden, model.qkv_bias),
-        ("self_attn.k_proj", keys, hidden, model.qkv_bias),
-        ("self_attn.v_proj", keys, hidden, model.qkv_bias),
-        ("self_attn.o_proj", hidden, queries, model.attention_output_bias),
-        ("mlp.gate_proj", model.mlp_size, hidden, model.mlp_bias),
-        ("mlp.up_proj", model.mlp_size, hidden, model.mlp_bias),
-        ("mlp.down_proj", hidden, model.mlp_size, model.mlp_bias),
-    ):
-        shapes[f"{module}.weight"] = (outputs, inputs)
-        if has_bias:
-            shapes[f"{module}.bias"] = (outputs,)
-    return shapes
