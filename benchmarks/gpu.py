@@ -219,8 +219,8 @@ def spread(seconds: list[float]) -> str:
 
 
 def reset_memory(keep_cache: bool = False) -> None:
-    gc.collect()
     if ON_GPU:
+        gc.collect()
         if not keep_cache:
             torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()

@@ -44,6 +44,7 @@ def break_a_gradient(monkeypatch):
 @on_a_cpu
 def test_faults_are_named_and_hide_nothing_else(monkeypatch, capsys):
     break_a_gradient(monkeypatch)
+    monkeypatch.setattr(training, "layouts", lambda _: {"prime": []})  # two ranks run all three, below
     monkeypatch.setattr(grading, "sandbox_report", lambda: os.listdir("/no such \x1b[2Jfolder"))
     with pytest.raises(RunError, match=r"these checks failed: code sandbox, kernels\.elementwise$"):
         doctor()
@@ -52,7 +53,7 @@ def test_faults_are_named_and_hide_nothing_else(monkeypatch, capsys):
     assert found["torch"][1].startswith(torch.__version__.split("+")[0])
     assert "FileNotFoundError" in found["code sandbox"][1] and "\x1b" not in output
     assert "kernels.elementwise=torch" in found["kernels.elementwise"][1]
-    later = ["math verifier", "kernels.attention", "optimizer", "PRIME steps", "PURE steps", "DAPO steps"]
+    later = ["math verifier", "kernels.attention", "optimizer", "PRIME steps"]
     assert {found[name][0] for name in later} == {"ok"}
 
 

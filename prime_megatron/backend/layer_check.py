@@ -23,7 +23,9 @@ from prime_megatron.random_model import small_config, write_random_model
 # Of any one tensor. Rounding alone gives 1e-2 in bfloat16, and in float32 these libraries may multiply in TF32.
 _LIMITS = {torch.float32: 1e-2, torch.bfloat16: 8e-2}
 _ADAM_LIMIT = 1e-3
-_ADAM = OptimizerConfig(lr=0.01, weight_decay=0.5, adam_beta1=0.8, adam_beta2=0.9, adam_eps=1e-3, grad_clip=1e30)
+_ADAM = OptimizerConfig.model_validate(
+    {"lr": 0.01, "weight_decay": 0.5, "adam_beta1": 0.8, "adam_beta2": 0.9, "adam_eps": 1e-3, "grad_clip": 1e30}
+)
 
 
 def check_layers(runtime: Runtime) -> list[str]:
@@ -50,7 +52,8 @@ def check_accumulation(runtime: Runtime) -> str:
 
 def compare_passes(runtime: Runtime, twin: Runtime, name: str, switch: str) -> str:
     """Log-probs and every gradient, for a model with biases and one with query and key norms."""
-    remedy, errors = f"Set {switch} to do without it.", {}
+    remedy = f"Set {switch} to do without it."
+    errors: dict[str, float] = {}
     for family in ("qwen2", "qwen3"):
         with _model_folder(family, runtime.mesh) as folder:
             expected = _results(_learner(folder, twin))

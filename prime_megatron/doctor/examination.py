@@ -1,6 +1,5 @@
 """Runs checks on every rank, and prints one verdict for each."""
 
-import gc
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
@@ -67,8 +66,6 @@ class Examination:
         except Exception as error:  # noqa: BLE001 - whatever a broken component raises, the others are still examined
             place = traceback.extract_tb(error.__traceback__)[-1]
             return Verdict("FAILED", f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})")
-        finally:
-            gc.collect()  # a check's models hold device memory, and refer to themselves
 
     def _report(self, name: str, own: Verdict) -> bool:
         verdicts = self._gather(own, self._verdicts)
