@@ -53,7 +53,8 @@ def launch(ranks: int, arguments: list[str]) -> int:
 
 def _cause(failures: "dict[int, ProcessFailure]") -> tuple[int, str | None]:
     """The job's exit status and last words. When a rank dies, the others crash on their connections to it."""
-    reports = [(each.exitcode, each.message["message"]) for each in failures.values() if isinstance(each.message, dict)]
+    written = [each for each in failures.values() if isinstance(each.message, dict)]
+    reports = [(each.exitcode, each.error_file_data["message"]["message"]) for each in written]
     if explained := [report for report in reports if not report[1].startswith(CRASH)]:
         return max(explained[0][0], 1), explained[0][1]
     for number in stopping.SIGNALS:

@@ -72,7 +72,8 @@ class Supervisor:
 
             opened = world.open_store()
             if self._rank:
-                self._store = opened[0].clone()  # a connection of its own, which no collective can block
+                # A connection of its own, which no collective can block.
+                self._store = opened[0].clone()  # type: ignore[attr-defined]
                 _in_background(self._watch_others, self._store)
             heartbeat.beat()
             world.join_world(opened)

@@ -62,12 +62,12 @@ def test_a_mistake_that_all_ranks_find_is_one_message(toy, tmp_path):
     assert len(job.output.splitlines()) == 1 and "none.jsonl" in job.output
 
 
-def test_a_second_job_is_refused_until_the_first_is_dead(toy, tmp_path):
+def test_a_second_job_is_refused_until_the_first_dies_with_its_launcher(toy, tmp_path):
     run, held = tmp_path / "run", tmp_path / "held"
-    first = train(toy, run, faults=[fault("policy_update", 2, hold, held)])
+    first = with_nproc(toy, run, faults=[fault("policy_update", 2, hold, held)])
     first.wait_for(held)
-    second = with_nproc(toy, run).wait(2)
-    assert second.output.startswith(f"Error: {run} is in use by process {first.pids[0]} ")
+    second = train(toy, run).wait(2)
+    assert second.output.startswith(f"Error: {run} is in use by process ")
     assert len(second.output.splitlines()) == 1
     os.kill(first.pids[0], signal.SIGKILL)
     first.wait(-signal.SIGKILL)
@@ -101,13 +101,6 @@ def test_ctrl_c_in_a_terminal_finishes_the_update_and_saves(toy, tmp_path):
     held.unlink()
     assert "Stopped after step 1" in job.wait().text and "Traceback" not in job.output
     assert Checkpoints(run).steps() == [1]
-
-
-def test_no_process_outlives_a_killed_launcher(toy, tmp_path):
-    job = with_nproc(toy, tmp_path / "run", faults=[fault("scoring", 1, hold, tmp_path / "held")])
-    job.wait_for(tmp_path / "held")
-    os.kill(job.pids[0], signal.SIGKILL)
-    job.wait(-signal.SIGKILL)
 
 
 def test_a_stalled_rank_ends_the_job_and_the_phase_is_named(toy, tmp_path):
