@@ -46,6 +46,7 @@ def controller_for(workload: Workload, steps: int, overrides: list[str]) -> Iter
             Run(config, inputs.identity, len(inputs.train), workload.prompts) as run,
             open_grader(config, needs_code=False) as grader,
         ):
+            run.log = None  # no samples, summary or report
             yield Controller(run, inputs, grader)
 
 
@@ -58,7 +59,6 @@ def train(workload: Workload, steps: int, overrides: list[str]) -> None:
             seconds.append(time.perf_counter() - started)
             phases.append(controller.run.turns.take_times())
             needed += metrics.get("filter/drawn", controller.config.data.prompts_per_step)
-        controller.run.log = None  # the report below is the last line
         report(
             seconds=seconds,
             phases=phases,

@@ -1,8 +1,9 @@
 """Joining the processes of a job, under torchrun or alone."""
 
+import ctypes
 import os
+import platform
 import socket
-import sys
 from datetime import timedelta
 
 import psutil
@@ -41,9 +42,8 @@ def join_world(opened: tuple[dist.Store, int, int] | None = None) -> torch.devic
         store, rank, size = opened or open_store()
         if size == local_world_size():  # gloo would otherwise listen on whatever the host's name resolves to
             os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-        if device.type == "cpu" and size > 1 and sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-            # Without a spare core, a waking gloo thread would push its rank aside, then spin on that rank's lock.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        if device.type == "cpu":
+            _tune_for_cpu(size)
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
     return device
@@ -68,3 +68,15 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     else:
         fast = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if fast else torch.float32
+
+
+def _tune_for_cpu(ranks: int) -> None:
+    if platform.libc_ver()[0] != "glibc":
+        return
+    # By default each large tensor is mapped and unmapped, and a step spends a tenth of its time on page faults.
+    mallopt, m_trim_threshold, m_mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+    mallopt(m_mmap_max, 0)
+    mallopt(m_trim_threshold, 2**31 - 1)
+    if ranks > 1 and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        # Without a spare core, a waking gloo thread would push its rank aside, then spin on that rank's lock.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

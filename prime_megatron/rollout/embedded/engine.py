@@ -1,7 +1,5 @@
 """Scheduling: which responses wait, which run, and when a group is handed back."""
 
-import ctypes
-import platform
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -93,8 +91,6 @@ class EmbeddedEngine:
         self._waiting.clear()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # the graphs' memory is of no use to the trainer until it is released
-        elif platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed blocks of a layer's size in the process
 
     def close(self) -> None:
         self.sleep()

@@ -1,0 +1,111 @@
+"""The figures that need no peer: work per PRIME step, scaling, the host's maths, packing and start-up."""
+
+import argparse
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from statistics import fmean
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from benchmarks.cpu import OURS, measure
+from benchmarks.ours import controller_for
+from benchmarks.workloads import Workload
+from prime_megatron.backend.balance import Row, plan_packs, work
+from prime_megatron.backend.model import Model
+from prime_megatron.config import load_config
+from prime_megatron.recipes.prime import implicit_rewards
+from prime_megatron.recipes.recipe import ProcessRewards
+from prime_megatron.recipes.rloo import Rloo
+from prime_megatron.rewards.grading import Grade
+from prime_megatron.rollout.groups import Group, Outcome, Tokens, build_batch, choose, judge, rollout_metrics
+
+
+def trace_lengths(rng: np.random.Generator, groups: int, n: int) -> np.ndarray:
+    """[groups, n]: log-normal between and within prompts, with a mean near 5,000, cut at 20,480."""
+    return (rng.lognormal(8.2, 0.65, (groups, 1)) * rng.lognormal(0, 0.5, (groups, n))).clip(20, 20480).astype(int)
+
+
+def prime() -> None:
+    """Counts the tokens that go through the models, a backward pass as two forward ones."""
+    passes, run = [], Model.run
+
+    def counted(model: Model, module: object, sequences: object, *rest: object) -> torch.Tensor:
+        passes.append(sequences.output_offsets[-1] * (1 if rest[-1] is None else 3))
+        return run(model, module, sequences, *rest)
+
+    Model.run = counted
+    settings = ["algorithm={name: prime, oversample_factor: 4, filter_truncated: false}", "reward_model.update=before"]
+    with controller_for(Workload(8, 4, 1, 4), 3, settings) as controller:
+        position = needed = 0
+        for step in (1, 2, 3):
+            position, metrics = controller.step(step, position, 3)
+            needed += metrics["filter/drawn"]
+        print(f"PRIME: {sum(passes) / (3 * 8 * 4 * 4):.1f} forward-pass equivalents a step")
+        print(f"PRIME: {controller.sampler.groups_started / needed:.2f} × the groups that the filter needed")
+
+
+def prompts() -> None:
+    steps = {count: measure(OURS, "short", 2, f"data.prompts_per_step={count}", "rollout.max_sequences=32") for count in (8, 80)}
+    (few, many), gigabytes = (each["seconds"][-1] for each in steps.values()), [e["peak_bytes"] / 1e9 for e in steps.values()]
+    print(f"8 and 80 prompts: {few:.1f} s and {many:.1f} s ({many / few:.1f} ×); {gigabytes[0]:.2f} and {gigabytes[1]:.2f} GB")
+
+
+def host() -> None:
+    """PRIME's, which is the most work."""
+    config = load_config("dapo_32b", ["algorithm={name: prime, filter_truncated: false}"])
+    rng = np.random.default_rng(0)
+    lengths = trace_lengths(rng, 512, 16)
+    outcomes = [
+        Outcome([Grade(acc, acc, "graded") for acc in (rng.random(16) < 0.5).tolist()], row, [n == 20480 for n in row])
+        for row in lengths.tolist()
+    ]
+    tokens = [Tokens(np.ones(size, np.int32), -rng.random(size, np.float32)) for size in lengths.sum(1)]
+    q = torch.randn(lengths.sum())
+
+    started = time.perf_counter()
+    groups = [Group(at, SimpleNamespace(data_source=""), each, judge(each, config.algorithm)) for at, each in enumerate(outcomes)]
+    rollout_metrics(groups, config)
+    kept = choose(groups, config)
+    batch = build_batch(kept, [tokens[group.position] for group in kept], config)
+    rewards = ProcessRewards(implicit_rewards(batch, q, config.reward_model))
+    Rloo(config, None, None, None).advantages(batch, rewards)
+    seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"{lengths.size} responses of {lengths.mean():.0f} tokens on average: {seconds:.1f} s, {peak:.1f} GB in all")
+
+
+def packing() -> None:
+    """`dapo_32b`'s shape at 64 data-parallel ranks: one update's responses, and a whole step's."""
+    break_even = 95_000
+    for groups, trials in ((32, 10), (512, 1)):
+        excess = []
+        for seed in range(trials):
+            lengths = trace_lengths(np.random.default_rng(seed), groups, 16).flatten().tolist()
+            rows = [Row(index, index, 200, length) for index, length in enumerate(lengths)]
+            loads = [sum(work(pack, break_even) for pack in plan_packs(rows, 64, r, 22_528, break_even)) for r in range(64)]
+            excess.append(max(loads) / fmean(loads) - 1)
+        print(f"packing {16 * groups} responses: the busiest rank is at most {max(excess):.2%} above the mean")
+
+
+def startup() -> None:
+    """Until the first evaluation, of one token for one prompt, is printed."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = [f"run.dir={folder}", "eval.max_prompts=1", "data.max_response_length=1"]
+        started = time.perf_counter()
+        command = [sys.executable, "-u", "-m", "prime_megatron", "train", "quickstart", *settings]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            next(line for line in process.stdout if line.startswith("step 0"))
+            print(f"start-up: {time.perf_counter() - started:.1f} s to the first token")
+            process.kill()
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (host, packing, startup, prompts, prime)}  # `host` reads the peak, so it leads
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
+    for name in parser.parse_args().parts:
+        parts[name]()
