@@ -65,7 +65,7 @@ def main() -> None:
                 length = f"run={{seed: {seed}, total_steps: {arguments.steps}, eval_every_steps: 4}}"
                 run("train", *config, length, f"run.dir={folder}")
                 shutil.rmtree(folder / "checkpoints")
-            curves[name].append(curve(folder))
+            curves[name].append(curve(folder)[: arguments.steps // 4 + 1])
 
     for name, seeds in curves.items():
         ends = ", ".join(f"{seed[0, 2]:.0f} to {seed[-1, 2]:.0f}%" for seed in seeds)

@@ -4,4 +4,4 @@ run: {dir: runs/quickstart_dapo, total_steps: 16}
 algorithm:
   name: dapo
   oversample_factor: 3.0
-  overlong_buffer: {enable: true, len: 12}
+  overlong_buffer: {enable: true, len: 8}

@@ -62,11 +62,13 @@ class Supervisor:
         self._rank = os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None
         self._store: Store | None = None
         self._ending = threading.Lock()
+        self._done = threading.Event()
 
     def run(self, command: Callable[[], None]) -> None:
         signals = stopping.listen()
         _in_background(self._watch_signals, signals)
         _in_background(self._watch_progress)
+        watcher = None
         try:
             from prime_megatron import world
 
@@ -74,11 +76,14 @@ class Supervisor:
             if self._rank:
                 # A connection of its own, which no collective can block.
                 self._store = opened[0].clone()  # type: ignore[attr-defined]
-                _in_background(self._watch_others, self._store)
+                watcher = _in_background(self._watch_others, self._store)
             heartbeat.beat()
             world.join_world(opened)
             heartbeat.rest()
             command()
+            self._done.set()
+            if watcher:  # a thread that is inside torch when the interpreter shuts down aborts the process
+                watcher.join()
             world.leave_world()
         except BaseException as error:  # noqa: BLE001 - the process's last word, and the other ranks have to hear it
             self._fail(Failure.explain(error, self._rank))
@@ -110,9 +115,8 @@ class Supervisor:
                 self._fail(Failure(1, message))
 
     def _watch_others(self, store: "Store") -> None:
-        while True:
+        while not self._done.wait(POLL_SECONDS):
             self._follow_failure(store)
-            time.sleep(POLL_SECONDS)
 
     def _follow_failure(self, store: "Store") -> None:
         try:

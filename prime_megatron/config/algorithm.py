@@ -27,11 +27,11 @@ class AlgorithmConfig(Section):
     filter: Literal["none", "accuracy", "mixed"] = "none"
     """Which groups to train on. `accuracy` (PRIME): mean accuracy within the bounds, filled up with failing groups.
     `mixed` (DAPO): accuracies not all equal, not filled up."""
-    oversample_factor: float = Field(4.0, ge=1, le=1000)
+    oversample_factor: float = Field(default=4.0, ge=1, le=1000)
     """A step draws at most this many times `data.prompts_per_step` prompts to satisfy the filter."""
-    accuracy_lower_bound: float = Field(0.2, ge=0, le=1)
+    accuracy_lower_bound: float = Field(default=0.2, ge=0, le=1)
     """The lowest mean accuracy that passes the `accuracy` filter."""
-    accuracy_upper_bound: float = Field(0.8, ge=0, le=1)
+    accuracy_upper_bound: float = Field(default=0.8, ge=0, le=1)
     """The highest mean accuracy that passes the `accuracy` filter."""
     filter_truncated: bool = True
     """A group with a truncated response fails the `accuracy` filter."""
@@ -45,7 +45,7 @@ class AlgorithmConfig(Section):
     """PURE: the weight of the outcome reward."""
     return_method: Literal["sum", "min"] = "sum"
     """PURE: `min` makes the process return the lowest unweighted step score still to come."""
-    gamma: float = Field(1.0, gt=0, le=1)
+    gamma: float = Field(default=1.0, gt=0, le=1)
     """PURE: the discount per token of the process return, under `credit_assignment: gamma-decay`."""
     mask_step_separators: bool = False
     """PURE: tokens that separate steps get no advantage."""
@@ -67,13 +67,13 @@ class OptimizerConfig(Section):
     """What follows the warm-up. The rate changes once a step."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the rate rises linearly to `lr`."""
-    min_lr_ratio: float = Field(0.0, ge=0, le=1)
+    min_lr_ratio: float = Field(default=0.0, ge=0, le=1)
     """Where the cosine ends, as a share of `lr`."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled weight decay. Norms and biases are exempt."""
-    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    adam_beta1: float = Field(default=0.9, ge=0, lt=1)
     """The decay of Adam's first moment."""
-    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    adam_beta2: float = Field(default=0.999, ge=0, lt=1)
     """The decay of Adam's second moment."""
     adam_eps: PositiveFloat = 1e-8
     """Adam's epsilon."""
@@ -96,7 +96,7 @@ class ActorConfig(OptimizerConfig):
     """The lower clip range. null: `clip_ratio`."""
     clip_ratio_high: PositiveFloat | None = None
     """The upper clip range. null: `clip_ratio`."""
-    clip_ratio_c: float = Field(3.0, gt=1)
+    clip_ratio_c: float = Field(default=3.0, gt=1)
     """The dual clip: the highest ratio that counts where the advantage is negative."""
     tis_imp_ratio_cap: float = -1.0
     """Above 0, weigh tokens by the trainer-to-engine probability ratio, capped here."""
@@ -123,7 +123,7 @@ class RewardModelConfig(OptimizerConfig):
     """PRIME: divide by the batch's largest absolute return."""
     credit_assignment: PositiveFloat | Literal["strict min-form", "gamma-decay"] = 0.1
     """PURE: the temperature of the min-form weighting, or a named mode."""
-    step_separator: str = Field("\n", min_length=1)
+    step_separator: str = Field(default="\n", min_length=1)
     """PURE and `train-prm`: follows each step in the PRM's input. Qwen2.5-Math-PRM needs `<extra_0>`."""
     prompt: Literal["rendered", "question"] = "rendered"
     """PURE and `train-prm`: the PRM reads the prompt as the policy does, or the plain question."""

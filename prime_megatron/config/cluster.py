@@ -29,37 +29,37 @@ VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 class ClusterConfig(Section):
     """The job that `submit` writes, and the hardware that `plan` assumes."""
 
-    nodes: int = Field(1, ge=1, le=10_000)
+    nodes: int = Field(default=1, ge=1, le=10_000)
     """Nodes in the job."""
-    gpus_per_node: int = Field(8, ge=1, le=1024)
+    gpus_per_node: int = Field(default=8, ge=1, le=1024)
     """Ranks on each node, one for each GPU."""
     request_gpus: bool = True
     """Ask SLURM for the GPUs. Turn it off where SLURM does not count GPUs, or to run on CPUs."""
-    cpus_per_gpu: int | None = Field(None, ge=1, le=1024)
+    cpus_per_gpu: int | None = Field(default=None, ge=1, le=1024)
     """Cores to ask for with each GPU, on nodes that are shared. null: whole nodes, with all their memory."""
-    time_limit_minutes: int = Field(24 * 60, ge=1, le=525_600)
+    time_limit_minutes: int = Field(default=24 * 60, ge=1, le=525_600)
     """The job's time limit. A run that needs longer saves and is requeued."""
-    stop_margin_seconds: int = Field(900, ge=1, le=65_535)
+    stop_margin_seconds: int = Field(default=900, ge=1, le=65_535)
     """How long before the time limit the run is told to stop: enough for one step's updates and a checkpoint."""
-    max_retries: int = Field(2, ge=0, le=1000)
+    max_retries: int = Field(default=2, ge=0, le=1000)
     """How often in a row a job is requeued after it crashed, or ran out of time, without a new checkpoint."""
-    partition: str | None = Field(None, min_length=1, max_length=4096)
+    partition: str | None = Field(default=None, min_length=1, max_length=4096)
     """SLURM partition; the cluster's default when null."""
-    account: str | None = Field(None, min_length=1, max_length=4096)
+    account: str | None = Field(default=None, min_length=1, max_length=4096)
     """SLURM account to charge."""
-    job_name: str | None = Field(None, min_length=1, max_length=4096)
+    job_name: str | None = Field(default=None, min_length=1, max_length=4096)
     """The name shown by `squeue`; the last part of `run.dir` when null."""
-    sbatch_options: list[LongOption] = Field([], max_length=256)
+    sbatch_options: list[LongOption] = Field(default=[], max_length=256)
     """More options for sbatch, such as `--qos=high`. They override the generated ones."""
-    container: str | None = Field(None, min_length=1, max_length=4096)
+    container: str | None = Field(default=None, min_length=1, max_length=4096)
     """The image to run in: a registry reference or `.sqsh` file for Pyxis, a `.sif` file for Apptainer. When null,
     the job uses the Python environment that `submit` runs in."""
     container_runtime: Literal["pyxis", "apptainer"] = "pyxis"
     """What starts `container`."""
-    mounts: list[Line] = Field([], max_length=256)
+    mounts: list[Line] = Field(default=[], max_length=256)
     """More folders for the container, as `PATH` or `SOURCE:TARGET`. The working directory, `run.dir`, and the
     folders of the models, the data and the reward function are always mounted."""
-    environment: dict[VariableName, Line | int] = Field({}, max_length=256)
+    environment: dict[VariableName, Line | int] = Field(default={}, max_length=256)
     """Variables set for every rank, such as `NCCL_SOCKET_IFNAME`. They are written into the job script: pass
     secrets through the environment of `submit` instead."""
 

@@ -12,7 +12,8 @@ class KernelsConfig(Section):
     against at start-up. Naming one that this machine cannot run is an error."""
 
     layers: Literal["auto", "transformer_engine", "local"] = "auto"
-    """Megatron's layer spec. `auto`: TransformerEngine's on a GPU that has it. Checkpoints work with either."""
+    """Megatron's layer spec. `auto`: TransformerEngine's in bfloat16 on a GPU that has it. Checkpoints work
+    with either."""
     attention: Literal["auto", "cudnn", "flash", "cpu", "torch"] = "auto"
     """Attention over a pack, in the local layers. `flash`: one variable-length call (GPU, bfloat16). `cudnn`: the
     same, but cuDNN for packs of a few long sequences (Hopper or newer)."""
@@ -26,5 +27,5 @@ class KernelsConfig(Section):
     """Add weight gradients straight into the fp32 buffer, on a GPU that has Apex's extension for it."""
     share_prompts: bool = True
     """Keep one copy of a prompt for all its responses in a pack, where the attention backend allows it."""
-    max_logprob_gap: float | None = Field(None, gt=0)
+    max_logprob_gap: float | None = Field(default=None, gt=0)
     """Stop if the first step's mean |engine - trainer| log-prob is larger. Null: 1e-3 in float32, 0.1 in bfloat16."""

@@ -28,7 +28,7 @@ from prime_megatron.errors import UserError
 class RunConfig(Section):
     dir: Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
     """The run's folder. A run that is already there continues."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Sets the order of prompts and every response's seed."""
     total_steps: PositiveInt | None = None
     """Steps to train. A step is one rollout and its updates."""
@@ -72,11 +72,11 @@ class ParallelConfig(Section):
 class RolloutConfig(Section):
     engine: Literal["auto", "vllm", "embedded"] = "auto"
     """`auto`: vLLM when it is installed and there is a GPU."""
-    n: int = Field(4, ge=1, le=1024)
+    n: int = Field(default=4, ge=1, le=1024)
     """Responses to each prompt."""
-    temperature: float = Field(1.0, ge=0.01)
+    temperature: float = Field(default=1.0, ge=0.01)
     """The sampling temperature. Every model's log-probs are taken at it."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """Nucleus sampling."""
     top_k: PositiveInt | None = None
     """Sample among this many likeliest tokens. null: all."""
@@ -89,18 +89,18 @@ class RolloutConfig(Section):
     """Responses that one engine generates at a time."""
     tensor_parallel: PositiveInt = 1
     """vLLM: ranks in one engine."""
-    gpu_memory_utilization: float = Field(0.6, gt=0, lt=1)
+    gpu_memory_utilization: float = Field(default=0.6, gt=0, lt=1)
     """vLLM: its share of each GPU while it is awake, weights and KV cache together."""
     enforce_eager: bool = False
     """vLLM: do without CUDA graphs."""
 
 
 class EvalConfig(Section):
-    n: int = Field(1, ge=1, le=1024)
+    n: int = Field(default=1, ge=1, le=1024)
     """Responses to each validation prompt."""
     temperature: NonNegativeFloat = 1.0
     """0 decodes greedily."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """Nucleus sampling."""
     max_prompts: PositiveInt | None = None
     """Use a fixed random sample of this many validation rows. null: all."""

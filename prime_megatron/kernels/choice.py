@@ -42,7 +42,9 @@ def choose_kernels(config: KernelsConfig, device: torch.device, dtype: torch.dty
     chosen: dict[str, Any] = {}
     for key, preferences in _PREFERENCES.items():
         backend = getattr(config, key)
-        if backend == "auto":
+        if backend == "auto" and key == "layers" and dtype == torch.float32:
+            backend = "local"  # TransformerEngine's float32 attention pads the pack, and holds every score
+        elif backend == "auto":
             backend = next(name for name in preferences if _unmet_need(name, device, dtype) is None)
         elif need := _unmet_need(backend, device, dtype):
             raise UserError(f"kernels.{key}={backend} needs {need}. Set kernels.{key}=auto to use what is here.")

@@ -64,7 +64,7 @@ def test_the_algorithm_sets_defaults_and_the_user_overrides_them(load):
 
 def test_extends_merges_sections_and_replaces_the_run_length(load):
     config = load(base="extends: quickstart\nrun: {total_epochs: 2}\nactor:\n")
-    assert (config.run.total_steps, config.run.total_epochs, config.data.max_response_length) == (None, 2, 48)
+    assert (config.run.total_steps, config.run.total_epochs, config.data.max_response_length) == (None, 2, 32)
 
 
 def test_text_overrides_stay_as_typed(load):
