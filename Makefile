@@ -30,11 +30,13 @@ test-slurm: .venv/installed-dev
 
 test-image-stack: .venv/installed-dev
 	.ci/env/image-stack.sh
-	.cache/image-stack/bin/python -m pytest -n 2 --dist loadfile tests/backend tests/workers tests/test_layouts.py tests/test_checkpoint_format.py
+	.cache/image-stack/bin/python -m pytest -n 2 --dist loadfile \
+		tests/backend tests/workers tests/test_layouts.py tests/test_checkpoint_format.py
 
 bench: .venv/installed
 	.ci/env/trl.sh
 	$(BIN)/python -m benchmarks.cpu
+	$(BIN)/python -m benchmarks.scaling
 
 bench-gpu:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu

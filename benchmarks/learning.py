@@ -30,7 +30,9 @@ def curve(folder: Path) -> np.ndarray:
     """[evaluations, 3]: step, seconds of training so far, accuracy in percent."""
     records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     timed = zip(records, accumulate(record.get("time/step", 0) for record in records), strict=True)
-    return np.array([(record["step"], seconds, 100 * record["val/acc"]) for record, seconds in timed if "val/acc" in record])
+    return np.array(
+        [(record["step"], seconds, 100 * record["val/acc"]) for record, seconds in timed if "val/acc" in record]
+    )
 
 
 def draw(curves: dict[str, np.ndarray], path: Path) -> None:

@@ -50,9 +50,10 @@ def prime() -> None:
 
 
 def prompts() -> None:
-    steps = {count: measure(OURS, "short", 2, f"data.prompts_per_step={count}", "rollout.max_sequences=32") for count in (8, 80)}
-    (few, many), gigabytes = (each["seconds"][-1] for each in steps.values()), [e["peak_bytes"] / 1e9 for e in steps.values()]
-    print(f"8 and 80 prompts: {few:.1f} s and {many:.1f} s ({many / few:.1f} ×); {gigabytes[0]:.2f} and {gigabytes[1]:.2f} GB")
+    """The engine's batch is held at one size, so that its cache does not hide the activations."""
+    few, many = (measure(OURS, "short", 2, f"data.prompts_per_step={n}", "rollout.max_sequences=32") for n in (8, 80))
+    for count, run in ((8, few), (80, many)):
+        print(f"{count} prompts a step: {run['seconds'][-1]:.1f} s, {run['peak_bytes'] / 1e9:.2f} GB")
 
 
 def host() -> None:
@@ -68,7 +69,10 @@ def host() -> None:
     q = torch.randn(lengths.sum())
 
     started = time.perf_counter()
-    groups = [Group(at, SimpleNamespace(data_source=""), each, judge(each, config.algorithm)) for at, each in enumerate(outcomes)]
+    groups = [
+        Group(at, SimpleNamespace(data_source=""), each, judge(each, config.algorithm))
+        for at, each in enumerate(outcomes)
+    ]
     rollout_metrics(groups, config)
     kept = choose(groups, config)
     batch = build_batch(kept, [tokens[group.position] for group in kept], config)
@@ -86,7 +90,9 @@ def packing() -> None:
         for seed in range(trials):
             lengths = trace_lengths(np.random.default_rng(seed), groups, 16).flatten().tolist()
             rows = [Row(index, index, 200, length) for index, length in enumerate(lengths)]
-            loads = [sum(work(pack, break_even) for pack in plan_packs(rows, 64, r, 22_528, break_even)) for r in range(64)]
+            loads = [
+                sum(work(pack, break_even) for pack in plan_packs(rows, 64, r, 22_528, break_even)) for r in range(64)
+            ]
             excess.append(max(loads) / fmean(loads) - 1)
         print(f"packing {16 * groups} responses: the busiest rank is at most {max(excess):.2%} above the mean")
 
@@ -104,7 +110,9 @@ def startup() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (host, packing, startup, prompts, prime)}  # `host` reads the peak, so it leads
+    parts = {
+        part.__name__: part for part in (host, packing, startup, prompts, prime)
+    }  # `host` reads the peak, so it leads
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     for name in parser.parse_args().parts:
