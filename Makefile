@@ -38,8 +38,10 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.scaling
 
+# A GPU machine often has the stack installed already, as the image does.
 bench-gpu:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
+	@if $(PYTHON) -c 'import prime_megatron.controller' 2>/dev/null; then $(PYTHON) -m benchmarks.gpu; \
+	else $(MAKE) .venv/installed && $(BIN)/python -m benchmarks.gpu; fi
 
 docs: .venv/installed
 	$(BIN)/python -m prime_megatron.config.reference > docs/config.md

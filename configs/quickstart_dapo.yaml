@@ -1,6 +1,6 @@
 # DAPO on the quickstart's model and task.
 extends: quickstart
-run: {dir: runs/quickstart_dapo, total_steps: 16}
+run: {dir: runs/quickstart_dapo}
 algorithm:
   name: dapo
   oversample_factor: 3.0

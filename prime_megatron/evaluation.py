@@ -49,6 +49,8 @@ def evaluate(config: Config) -> None:
             *stream.notes(),
             f"Grading: {grader.describe()}.",
         ]
+        if (trained := config.run.dir / "model").is_dir() and trained.resolve() != folder.resolve():
+            notes.append(f"For the model that this run trained, pass model.path={trained}.")
         if mesh.rank == 0:
             print(printable("\n".join(notes)))
         engine = start_engine(config, folder, mesh, dtype)

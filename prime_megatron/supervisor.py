@@ -6,9 +6,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
+
+import psutil
 
 from prime_megatron import heartbeat, stopping
 from prime_megatron.errors import RunError, UserError
@@ -139,6 +142,8 @@ class Supervisor:
 
     def _exit(self, failure: Failure, speak: bool) -> NoReturn:
         delivered = tell_torchrun(failure.message)
+        if self._rank and "TORCHELASTIC_RUN_ID" in os.environ:
+            _kill_suspended_ranks()
         stopping.exit_now(failure.status, failure.message if speak and not delivered else None)
 
 
@@ -154,6 +159,14 @@ def tell_torchrun(message: str) -> bool:
     except OSError:  # the temporary folder is on the disk that is full
         return False
     return LAUNCHER_PID in os.environ
+
+
+def _kill_suspended_ranks() -> None:
+    """They cannot hear of the failure, and torchrun would wait for them for as long as it allows for a save."""
+    with suppress(psutil.Error):
+        for rank in psutil.Process(os.getppid()).children():
+            if rank.status() == psutil.STATUS_STOPPED and rank.cmdline() == psutil.Process().cmdline():
+                rank.kill()
 
 
 def _in_background(function: Callable[..., object], *arguments: object) -> threading.Thread:

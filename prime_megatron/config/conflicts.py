@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 def conflicts(config: "Config") -> Iterator[str]:
-    algorithm, rollout, reward_model, data = config.algorithm, config.rollout, config.reward_model, config.data
+    algorithm, rollout, data = config.algorithm, config.rollout, config.data
     if config.run.total_steps and config.run.total_epochs:
         yield "run.total_steps and run.total_epochs are both set; keep one"
     if rollout.n < 2:
@@ -27,11 +27,8 @@ def conflicts(config: "Config") -> Iterator[str]:
             "actor.tis_imp_ratio_cap needs rollout.top_p: 1 and no rollout.top_k: "
             "they make the engine's probabilities incomparable with the trainer's"
         )
-    if algorithm.name == "prime":
-        if not algorithm.reward_dpo_coef and not algorithm.reward_gt_coef:
-            yield "algorithm.reward_dpo_coef and algorithm.reward_gt_coef are both 0, which leaves no reward"
-        if reward_model.update == "reverse" and reward_model.loss_type == "ce":
-            yield "reward_model.update: reverse exists for the group statistics of loss_type: dpo; with ce, use after"
+    if algorithm.name == "prime" and not algorithm.reward_dpo_coef and not algorithm.reward_gt_coef:
+        yield "algorithm.reward_dpo_coef and algorithm.reward_gt_coef are both 0, which leaves no reward"
     if algorithm.name == "rloo" and not algorithm.reward_gt_coef:
         yield "algorithm.reward_gt_coef is 0, which leaves RLOO no reward"
     if algorithm.name == "pure":

@@ -99,7 +99,7 @@ def sample_step(
         "data/epoch": position / len(stream),
         "data/overlong_prompts": position - start - len(groups),
     }
-    warning = f"Only {describe_failures(groups)}; training on {len(kept)}." if worth_a_warning else None
+    warning = f"{describe_failures(groups)}; training on {len(kept)}." if worth_a_warning else None
     return Rollout(build_batch(kept, sampler.fetch(kept), config), position, metrics, warning)
 
 
