@@ -20,7 +20,7 @@ from prime_megatron.run import Run
 @contextmanager
 def controller_for(workload: Workload, steps: int, overrides: list[str]) -> Iterator[Controller]:
     with tempfile.TemporaryDirectory() as folder:
-        rows = [{"prompt": [{"role": "user", "content": q}], "answer": "0"} for q in workload.questions(4 * steps)]
+        rows = [{"prompt": [{"role": "user", "content": q}], "answer": "0"} for q in workload.questions(10 * steps)]
         Path(folder, "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         settings = {
             "run": {"dir": f"{folder}/run"},

@@ -51,8 +51,8 @@ def prime() -> None:
 
 def prompts() -> None:
     """The engine's batch is held at one size, so that its cache does not hide the activations."""
-    few, many = (measure(OURS, "short", 2, f"data.prompts_per_step={n}", "rollout.max_sequences=32") for n in (8, 80))
-    for count, run in ((8, few), (80, many)):
+    for count, steps in ((8, 2), (80, 1)):  # the long step pays for its own warm-up
+        run = measure(OURS, "short", steps, f"data.prompts_per_step={count}", "rollout.max_sequences=32")
         print(f"{count} prompts a step: {run['seconds'][-1]:.1f} s, {run['peak_bytes'] / 1e9:.2f} GB")
 
 
