@@ -1,5 +1,5 @@
 # PRIME on a small chat model and built-in arithmetic word problems: a few minutes on two CPU cores.
-run: {dir: runs/quickstart, total_steps: 16, eval_every_steps: 0}
+run: {dir: runs/quickstart, total_steps: 12, eval_every_steps: 0}
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 algorithm:
   name: prime
