@@ -103,6 +103,12 @@ class Architecture:
         common = math.gcd(self.heads, self.kv_heads, self.mlp_size)
         return [size for size in range(1, common + 1) if common % size == 0]
 
+    def engine_sizes(self, ranks: int) -> list[int]:
+        """The values of `rollout.tensor_parallel` that vLLM takes. Unlike the trainer, it can copy KV heads."""
+        common = math.gcd(ranks, self.heads, self.mlp_size)
+        sizes = (size for size in range(1, common + 1) if common % size == 0)
+        return [size for size in sizes if 0 in (self.kv_heads % size, size % self.kv_heads)]
+
     def check_layout(self, tensor: int, pipeline: int) -> None:
         if tensor not in self.tensor_sizes() or pipeline > self.layers:
             raise UserError(

@@ -72,14 +72,8 @@ def start_vllm(
 
 
 def _check_layout(architecture: Architecture, size: int) -> None:
-    def fits(candidate: int) -> bool:
-        # Unlike the trainer, vLLM copies KV heads when there are more ranks than heads.
-        kv_heads = architecture.kv_heads
-        totals = (dist.get_world_size(), architecture.heads, architecture.mlp_size)
-        return all(total % candidate == 0 for total in totals) and 0 in (kv_heads % candidate, candidate % kv_heads)
-
-    if not fits(size):
-        sizes = [candidate for candidate in range(1, dist.get_world_size() + 1) if fits(candidate)]
+    sizes = architecture.engine_sizes(dist.get_world_size())
+    if size not in sizes:
         raise UserError(
             f"rollout.tensor_parallel={size} does not divide {dist.get_world_size()} ranks and a model with "
             f"{architecture.heads} heads, {architecture.kv_heads} KV heads and MLP size {architecture.mlp_size}. "

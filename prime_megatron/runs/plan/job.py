@@ -89,14 +89,7 @@ class Job:
 
     @property
     def engine_sizes(self) -> list[int]:
-        """The values of `rollout.tensor_parallel` that vLLM takes. Unlike the trainer, it can copy KV heads."""
-        model = self.policy
-        return [
-            size
-            for size in range(1, model.heads + 1)
-            if not any(total % size for total in (self.ranks, model.heads, model.mlp_size))
-            and 0 in (model.kv_heads % size, size % model.kv_heads)
-        ]
+        return self.policy.engine_sizes(self.ranks)
 
     def layout_problem(self) -> str | None:
         tensor, pipeline = self.config.parallel.tensor, self.config.parallel.pipeline
