@@ -1,6 +1,7 @@
 """`make bench`: us and TRL's GRPOTrainer in turn, on the same model, prompts, precision and generated tokens.
 
-Each side runs in a process of its own, and a first step that warms up is left out.
+Each side is a process of its own. They take one step each in turn, because a shared machine's speed drifts within
+minutes, and a ratio is the median over those pairs. A first step that warms up is left out.
 """
 
 import argparse
@@ -8,13 +9,16 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
 import torch
 
-from benchmarks.workloads import MODEL, WORKLOADS, Workload
+from benchmarks.workloads import MARK, MODEL, WORKLOADS, Workload
 from prime_megatron.architecture import Architecture
 from prime_megatron.hub import fetch_model
 from prime_megatron.tensors import tensor_specs
@@ -24,25 +28,51 @@ PEER = [str(ROOT / ".cache/trl/bin/python"), "-m", "benchmarks.peer"]
 OURS = [sys.executable, "-m", "benchmarks.ours"]
 # TRL's `per_device_train_batch_size`. Its speed hardly depends on this, and its memory does: a whole step, and a part.
 TRL_MICRO_BATCHES = {"short": [32, 8], "long": [8]}
-STEPS = {"short": 3, "long": 1}
+PAIRS = {"short": 5, "long": 1}
+
+Step = Callable[[], dict]
 
 
-def measure(command: list[str], *arguments: object) -> dict:
-    done = subprocess.run([*command, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(done.stdout + done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+@contextmanager
+def side(command: list[str], *arguments: object) -> Iterator[Step]:
+    """Starts a side, and gives a function that has it take one step. In between, it is idle."""
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        subprocess.Popen(
+            [*command, *map(str, arguments)],
+            cwd=ROOT,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+        ) as process,
+    ):
+
+        def figures() -> dict:
+            for line in process.stdout:
+                if line.startswith(MARK):
+                    return json.loads(line.removeprefix(MARK))
+            errors.seek(0)
+            sys.exit(f"{' '.join(process.args)} ended with status {process.wait()}:\n{errors.read()}")
+
+        def step() -> dict:
+            print(file=process.stdin, flush=True)
+            return figures()
+
+        figures()  # it is ready
+        yield step
+        process.communicate()
 
 
-def spread(seconds: list[float]) -> str:
-    return f"{median(seconds):.2f} s ({min(seconds):.2f}-{max(seconds):.2f}, {len(seconds)} timed)"
+def spread(values: list[float], unit: str) -> str:
+    return f"{median(values):.2f} {unit} ({min(values):.2f}-{max(values):.2f}, {len(values)} timed)"
 
 
 def matmul_rate() -> float:
-    """FLOP/s in bfloat16: the median of a few large products. On a shared host it drifts, so it is taken often."""
+    """FLOP/s in bfloat16: the median of a few large products."""
     a, b = (torch.randn(2048, 2048).bfloat16() for _ in range(2))
     times = []
-    for _ in range(40):
+    for _ in range(20):
         started = time.perf_counter()
         torch.nn.functional.linear(a, b)
         times.append(time.perf_counter() - started)
@@ -59,42 +89,46 @@ def step_flops(workload: Workload, prompt_tokens: float) -> float:
     )
 
 
-def compare(name: str, steps: int, trl_weights: str) -> None:
-    workload, rate = WORKLOADS[name], matmul_rate()
-    ours = measure(OURS, name, steps + 1)
-    own, phases = ours["seconds"][1:], ours["phases"][1:]
-    by_phase = ", ".join(f"{key[5:]} {median(each[key] for each in phases):.2f} s" for key in phases[0])
-    share = step_flops(workload, ours["prompt_tokens"]) / median(own) / rate
-    print(
-        f"{name}: {workload.prompts} × {workload.n}, {ours['prompt_tokens']:.0f} + {workload.response_tokens} tokens\n"
-        f"  ours: {spread(own)}, {ours['peak_bytes'] / 1e9:.2f} GB; {by_phase}\n"
-        f"        {share:.0%} of the machine's {rate / 1e9:.0f} GFLOP/s",
-        flush=True,
-    )
-    for micro_batch in TRL_MICRO_BATCHES[name]:
-        warm_up = int(steps > 1)  # it is worth a second or two, which is lost in a step of minutes
-        trl = measure(PEER, "train", name, steps + warm_up, "--micro-batch", micro_batch, "--weights", trl_weights)
-        assert ours["tokens"] == trl["tokens"], (ours["tokens"], trl["tokens"])
-        theirs = trl["seconds"][warm_up:]
-        print(
-            f"  TRL {trl['version']}, {micro_batch} at a time: {spread(theirs)}, {trl['peak_bytes'] / 1e9:.2f} GB; "
-            f"we are {median(theirs) / median(own):.1f} × as fast in {ours['peak_bytes'] / trl['peak_bytes']:.2f} of "
-            f"the memory (machine now: {matmul_rate() / 1e9:.0f} GFLOP/s)",
-            flush=True,
-        )
-    generate = measure(PEER, "generate", name, steps)
-    generating = [each["time/sync"] + each["time/rollout"] for each in phases]
-    print(
-        f"  generation: ours {spread(generating)}, transformers {generate['version']} {spread(generate['seconds'])}; "
-        f"{median(generate['seconds']) / median(generating):.1f} × (machine now: {matmul_rate() / 1e9:.0f} GFLOP/s)",
-        flush=True,
-    )
+def race(ours: Step, theirs: Step, pairs: int, clock: Callable[[dict], float]) -> tuple[list[dict], dict, str]:
+    """Our steps, their last one, and the times in words."""
+    own, other = zip(*((ours() | {"rate": matmul_rate()}, theirs()) for _ in range(pairs)), strict=True)
+    assert {step["tokens"] for step in own} == {step["tokens"] for step in other}
+    ratios = [peer["seconds"] / clock(step) for step, peer in zip(own, other, strict=True)]
+    times = f"theirs {spread([step['seconds'] for step in other], 's')}, ours {spread(list(map(clock, own)), 's')}"
+    return list(own), other[-1], f"{times}: {spread(ratios, '×')}"
+
+
+def compare(name: str, pairs: int, micro_batches: list[int], trl_weights: str) -> None:
+    workload, steps = WORKLOADS[name], []
+    with side(OURS, name) as ours:
+        prompt_tokens = ours()["prompt_tokens"]
+        print(f"{name}: {workload.prompts} × {workload.n}, {prompt_tokens:.0f} + {workload.response_tokens} tokens")
+        for micro_batch in micro_batches:
+            with side(PEER, "train", name, "--micro-batch", micro_batch, "--weights", trl_weights) as trl:
+                if pairs > 1:  # warming up is worth a second or two, which is lost in a step of minutes
+                    trl()
+                own, last, times = race(ours, trl, pairs, lambda step: step["seconds"])
+            steps += own
+            peak, their_peak = own[-1]["peak_bytes"], last["peak_bytes"]
+            print(f"  TRL {last['version']}, {micro_batch} at a time: {times}")
+            print(f"    memory: theirs {their_peak / 1e9:.2f} GB, ours {peak / 1e9:.2f} GB: {peak / their_peak:.2f}")
+        with side(PEER, "generate", name) as generate:
+            own, last, times = race(ours, generate, pairs, lambda step: step["time/sync"] + step["time/rollout"])
+        steps += own
+        print(f"  generation, transformers {last['version']}: {times}")
+    phases = [f"{key[5:]} {median(step[key] for step in steps):.2f} s" for key in steps[0] if key.startswith("time/")]
+    share = median(step_flops(workload, prompt_tokens) / step["seconds"] / step["rate"] for step in steps)
+    print(f"  our phases: {', '.join(phases)}")
+    print(f"  {share:.0%} of the machine's {spread([step['rate'] / 1e9 for step in steps], 'GFLOP/s')}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), metavar="short|long")
-    parser.add_argument("--steps", type=int, help=f"timed steps; default: {STEPS}")
+    parser.add_argument(
+        "--steps", type=int, choices=range(1, 11), metavar="1..10", help=f"timed pairs; default: {PAIRS}"
+    )
+    parser.add_argument("--trl-micro-batch", type=int, help=f"responses at a time; default: {TRL_MICRO_BATCHES}")
     parser.add_argument(
         "--trl-weights",
         choices=["float32", "bfloat16"],
@@ -102,9 +136,13 @@ def main() -> None:
         help="float32 computes in bfloat16 under autocast, like ours; bfloat16 has no master weights",
     )
     arguments = parser.parse_args()
-    print(f"{os.cpu_count()} cores, {torch.get_num_threads()} threads, bfloat16", flush=True)
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workloads: {', '.join(unknown)}")
+    sys.stdout.reconfigure(line_buffering=True)
+    print(f"{os.cpu_count()} cores, {torch.get_num_threads()} threads, bfloat16")
     for name in arguments.workloads:
-        compare(name, arguments.steps or STEPS[name], arguments.trl_weights)
+        sizes = [arguments.trl_micro_batch] if arguments.trl_micro_batch else TRL_MICRO_BATCHES[name]
+        compare(name, arguments.steps or PAIRS[name], sizes, arguments.trl_weights)
 
 
 if __name__ == "__main__":

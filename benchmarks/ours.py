@@ -10,17 +10,16 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks import workloads
-from benchmarks.workloads import LEARNING_RATE, MODEL, WORKLOADS, Workload, report
+from benchmarks.workloads import LEARNING_RATE, MAX_STEPS, MODEL, WORKLOADS, Workload, wait_for_turn
 from prime_megatron.config import load_config
 from prime_megatron.controller import Controller
-from prime_megatron.inputs import Inputs, open_grader
-from prime_megatron.run import Run
+from prime_megatron.random_task import open_controller
 
 
 @contextmanager
-def controller_for(workload: Workload, steps: int, overrides: list[str]) -> Iterator[Controller]:
+def controller_for(workload: Workload, overrides: list[str]) -> Iterator[Controller]:
     with tempfile.TemporaryDirectory() as folder:
-        rows = [{"prompt": [{"role": "user", "content": q}], "answer": "0"} for q in workload.questions(10 * steps)]
+        rows = [{"prompt": [{"role": "user", "content": q}], "answer": "0"} for q in workload.questions()]
         Path(folder, "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         settings = {
             "run": {"dir": f"{folder}/run"},
@@ -38,41 +37,25 @@ def controller_for(workload: Workload, steps: int, overrides: list[str]) -> Iter
             "actor": {"lr": LEARNING_RATE},
             "reward": {"function": f"{workloads.__file__}:compute_score"},
         }
-        config = load_config(
-            "quickstart", [f"{key}={json.dumps(value)}" for key, value in settings.items()] + overrides
-        )
-        inputs = Inputs.load(config)
-        with (
-            Run(config, inputs.identity, len(inputs.train), workload.prompts) as run,
-            open_grader(config, needs_code=False) as grader,
-        ):
-            run.log = None  # no samples, summary or report
-            yield Controller(run, inputs, grader)
+        sections = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+        with open_controller(load_config("quickstart", sections + overrides)) as controller:
+            yield controller
 
 
-def train(workload: Workload, steps: int, overrides: list[str]) -> None:
-    with controller_for(workload, steps, overrides) as controller:
-        seconds, phases, position, needed = [], [], 0, 0
-        for step in range(1, steps + 1):
-            started = time.perf_counter()
-            position, metrics = controller.step(step, position, steps)
-            seconds.append(time.perf_counter() - started)
-            phases.append(controller.run.turns.take_times())
-            needed += metrics.get("filter/drawn", controller.config.data.prompts_per_step)
-        report(
-            seconds=seconds,
-            phases=phases,
-            tokens=metrics["rollout/tokens"],
-            prompt_tokens=fmean(len(controller.inputs.train.at(index).token_ids) for index in range(position)),
-            groups_started=controller.sampler.groups_started,
-            groups_needed=needed,
-        )
+def train(workload: Workload, overrides: list[str]) -> None:
+    with controller_for(workload, overrides) as controller:
+        prompt_tokens = fmean(len(controller.inputs.train.at(row).token_ids) for row in range(workload.prompts))
+        step, position, figures = 0, 0, {}
+        while wait_for_turn(**figures):
+            step, started = step + 1, time.perf_counter()
+            position, metrics = controller.step(step, position, MAX_STEPS)
+            figures = {"seconds": time.perf_counter() - started, **controller.run.turns.take_times()}
+            figures |= {"tokens": metrics["rollout/tokens"], "prompt_tokens": prompt_tokens}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("steps", type=int)
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
-    train(WORKLOADS[arguments.workload], arguments.steps, arguments.overrides)
+    train(WORKLOADS[arguments.workload], arguments.overrides)

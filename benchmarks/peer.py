@@ -1,26 +1,33 @@
 """The other side of the CPU benchmark: TRL's GRPOTrainer, and transformers' `generate`. Runs in TRL's environment."""
 
 import argparse
+import sys
 import tempfile
 import time
 
 import torch
 import transformers
 
-from benchmarks.workloads import LEARNING_RATE, MODEL, WORKLOADS, Workload, compute_score, report
+from benchmarks.workloads import LEARNING_RATE, MAX_STEPS, MODEL, WORKLOADS, Workload, compute_score, wait_for_turn
 
 
-def train(workload: Workload, steps: int, micro_batch: int, weights: str) -> None:
+def train(workload: Workload, micro_batch: int, weights: str) -> None:
     import trl
     from datasets import Dataset
 
-    ends, tokens = [], []
+    tokens = []
 
     class Clock(transformers.TrainerCallback):
         def on_train_begin(self, *_: object, **__: object) -> None:
-            ends.append(time.perf_counter())
+            self.pause()
 
-        on_step_end = on_train_begin
+        def on_step_end(self, *_: object, **__: object) -> None:
+            self.pause(seconds=time.perf_counter() - self.started, tokens=tokens[-1], version=trl.__version__)
+
+        def pause(self, **figures: object) -> None:
+            if not wait_for_turn(**figures):
+                sys.exit()
+            self.started = time.perf_counter()
 
     def reward(completions: list, completion_ids: list, **_: object) -> list[float]:
         tokens.append(sum(map(len, completion_ids)))
@@ -41,41 +48,41 @@ def train(workload: Workload, steps: int, micro_batch: int, weights: str) -> Non
             beta=0.0,
             learning_rate=LEARNING_RATE,
             optim="adamw_torch_fused",
-            max_steps=steps,
+            max_steps=MAX_STEPS,
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
         )
-        rows = Dataset.from_list([{"prompt": [{"role": "user", "content": q}]} for q in workload.questions(steps)])
+        rows = Dataset.from_list([{"prompt": [{"role": "user", "content": q}]} for q in workload.questions()])
         trl.GRPOTrainer(MODEL, reward, settings, rows, callbacks=[Clock()]).train()
-    report(seconds=torch.tensor(ends, dtype=torch.float64).diff().tolist(), tokens=tokens[-1], version=trl.__version__)
 
 
-def generate(workload: Workload, steps: int) -> None:
+def generate(workload: Workload) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    chats = [[{"role": "user", "content": question}] for question in workload.questions(1)]
+    chats = [[{"role": "user", "content": question}] for question in workload.questions()[: workload.prompts]]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
 
-    def run(tokens: int) -> float:
+    def run(tokens: int) -> dict[str, float]:
         started = time.perf_counter()
         options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "num_return_sequences": workload.n}
-        model.generate(**prompts, do_sample=True, top_k=0, **options)
-        return time.perf_counter() - started
+        generated = model.generate(**prompts, do_sample=True, top_k=0, **options)[:, prompts["input_ids"].shape[1] :]
+        return {"seconds": time.perf_counter() - started, "tokens": generated.numel()}
 
     run(2)
-    report(seconds=[run(workload.response_tokens) for _ in range(steps)], version=transformers.__version__)
+    figures = {}
+    while wait_for_turn(**figures):
+        figures = run(workload.response_tokens) | {"version": transformers.__version__}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["train", "generate"])
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("steps", type=int)
     parser.add_argument("--micro-batch", type=int, default=8)
     parser.add_argument("--weights", choices=["float32", "bfloat16"], default="float32")
     arguments = parser.parse_args()
     if arguments.what == "train":
-        train(WORKLOADS[arguments.workload], arguments.steps, arguments.micro_batch, arguments.weights)
+        train(WORKLOADS[arguments.workload], arguments.micro_batch, arguments.weights)
     else:
-        generate(WORKLOADS[arguments.workload], arguments.steps)
+        generate(WORKLOADS[arguments.workload])

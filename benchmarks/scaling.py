@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from benchmarks.cpu import OURS, measure
+from benchmarks.cpu import OURS, side
 from benchmarks.ours import controller_for
 from benchmarks.workloads import Workload
 from prime_megatron.backend.balance import Row, plan_packs, work
@@ -40,7 +40,7 @@ def prime() -> None:
 
     Model.run = counted
     settings = ["algorithm={name: prime, oversample_factor: 4, filter_truncated: false}", "reward_model.update=before"]
-    with controller_for(Workload(8, 4, 1, 4), 3, settings) as controller:
+    with controller_for(Workload(8, 4, 1, 4), settings) as controller:
         position = needed = 0
         for step in (1, 2, 3):
             position, metrics = controller.step(step, position, 3)
@@ -51,9 +51,13 @@ def prime() -> None:
 
 def prompts() -> None:
     """The engine's batch is held at one size, so that its cache does not hide the activations."""
-    for count, steps in ((8, 2), (80, 1)):  # the long step pays for its own warm-up
-        run = measure(OURS, "short", steps, f"data.prompts_per_step={count}", "rollout.max_sequences=32")
-        print(f"{count} prompts a step: {run['seconds'][-1]:.1f} s, {run['peak_bytes'] / 1e9:.2f} GB")
+    settings = ("short", "rollout.max_sequences=32")
+    with side(OURS, *settings) as few, side(OURS, *settings, "data.prompts_per_step=80") as many:
+        few(), many()  # to warm up
+        before, large, after = [few() for _ in range(5)], many(), [few() for _ in range(5)]
+    seconds = fmean(step["seconds"] for step in before + after)
+    print(f"8 prompts a step: {seconds:.1f} s, {after[-1]['peak_bytes'] / 1e9:.2f} GB")
+    print(f"80: {large['seconds']:.1f} s ({large['seconds'] / seconds:.1f} ×), {large['peak_bytes'] / 1e9:.2f} GB")
 
 
 def host() -> None:
@@ -110,9 +114,8 @@ def startup() -> None:
 
 
 if __name__ == "__main__":
-    parts = {
-        part.__name__: part for part in (host, packing, startup, prompts, prime)
-    }  # `host` reads the peak, so it leads
+    # `host` reads the peak, so it leads.
+    parts = {part.__name__: part for part in (host, packing, startup, prompts, prime)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     for name in parser.parse_args().parts:

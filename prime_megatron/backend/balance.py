@@ -20,7 +20,7 @@ class Row:
     body_tokens: int
 
 
-def tokens(rows: Sequence[Row]) -> int:
+def count_tokens(rows: Sequence[Row]) -> int:
     return sum({row.prompt: row.prompt_tokens for row in rows}.values()) + sum(row.body_tokens for row in rows)
 
 
@@ -28,7 +28,7 @@ def work(rows: Sequence[Row], attention_break_even: float) -> float:
     """In tokens. At a length of `attention_break_even`, a sequence's attention costs as much as its linear layers."""
     pairs = sum({row.prompt: row.prompt_tokens**2 for row in rows}.values())
     pairs += sum(row.body_tokens * (row.body_tokens + 2 * row.prompt_tokens) for row in rows)
-    return tokens(rows) + pairs / attention_break_even
+    return count_tokens(rows) + pairs / attention_break_even
 
 
 def plan_packs(
@@ -41,7 +41,7 @@ def plan_packs(
         pieces.append([])
         for row in group:
             longer = [*pieces[-1], row]
-            if pieces[-1] and (tokens(longer) > max_tokens or work(longer, attention_break_even) > max_work):
+            if pieces[-1] and (count_tokens(longer) > max_tokens or work(longer, attention_break_even) > max_work):
                 pieces.append([])
             pieces[-1].append(row)
     mine = _spread([work(piece, attention_break_even) for piece in pieces], ranks)[rank]
@@ -76,7 +76,7 @@ def _spread(costs: list[float], ranks: int) -> list[list[int]]:
 
 def _fill(pieces: list[list[Row]], max_tokens: int) -> list[list[Row]]:
     """Largest first into the emptiest pack. Packs of even size keep a pipeline full, and the peak memory low."""
-    sizes = [tokens(piece) for piece in pieces]
+    sizes = [count_tokens(piece) for piece in pieces]
     packs: list[list[Row]] = [[] for _ in range(-(-sum(min(size, max_tokens) for size in sizes) // max_tokens))]
     emptiest = [(0, number) for number in range(len(packs))]
     for size, piece in sorted(zip(sizes, pieces, strict=True), key=lambda pair: -pair[0]):

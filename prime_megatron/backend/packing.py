@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, takewhile
 
 import torch
 from torch import Tensor
 
-from prime_megatron.backend.balance import Row, plan_packs
+from prime_megatron.backend.balance import Row, count_tokens, plan_packs
+
+# On a GPU, sharing costs a copy of every layer's keys and values.
+MIN_SHARE_SAVED = 0.03
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Pack:
     positions: Tensor
     segment_lengths: list[int]
     prefixes: list[tuple[int, int]]
-    """For each segment, the start and length of the shared prompt that it continues."""
+    """For each segment, the start and length of the one that it continues: a prompt, or the prompts' opening."""
     read_at: Tensor
     """The tokens whose hidden states give outputs."""
     slots: Tensor
@@ -78,35 +81,34 @@ class Packer:
         lengths: list[int] = []
         prefixes: list[tuple[int, int]] = []
         end = 0
-        for _, group in groupby(rows, lambda row: row.prompt):
-            sharers = [row.index for row in group]
-            prompt = sequences.prompts[sequences.prompt_of[sharers[0]]]
-            tokens.append(torch.tensor(prompt, dtype=torch.long))
-            positions.append(torch.arange(len(prompt)))
-            lengths.append(len(prompt))
-            prefixes.append((0, 0))
-            prefix, end = (end, len(prompt)), end + len(prompt)
+
+        def add(ids: Tensor | list[int], position: int, prefix: tuple[int, int] | None) -> tuple[int, int]:
+            """As a segment that continues `prefix`, or with None as more of the last one. Returns where it lies."""
+            nonlocal end
+            tokens.append(torch.as_tensor(ids, dtype=torch.long))
+            positions.append(torch.arange(position, position + len(ids)))
+            if prefix is not None:
+                lengths.append(0)
+                prefixes.append(prefix)
+            lengths[-1] += len(ids)
+            end += len(ids)
+            return end - len(ids), len(ids)
+
+        groups = [[row.index for row in group] for _, group in groupby(rows, lambda row: row.prompt)]
+        prompts = [sequences.prompts[sequences.prompt_of[group[0]]] for group in groups]
+        common = _opening(prompts, count_tokens(rows)) if self.share_prompts else []
+        opening = add(common, 0, (0, 0))
+        for group, prompt in zip(groups, prompts, strict=True):
+            prefix = add(prompt[len(common) :], len(common), opening)
             last_of_prompt = torch.tensor([end - 1])
-            for index in sharers:
-                body = sequences.bodies[index]
-                tokens.append(body.long())
-                positions.append(torch.arange(len(prompt), len(prompt) + len(body)))
-                if len(sharers) == 1:
-                    lengths[-1] += len(body)
-                else:
-                    lengths.append(len(body))
-                    prefixes.append(prefix)
+            for index in group:
+                start, _ = add(sequences.bodies[index], len(prompt), prefix if len(group) > 1 else None)
                 if sequences.reads is None:
-                    read_at += [last_of_prompt, torch.arange(end, end + len(body))]
+                    read_at += [last_of_prompt, torch.arange(start, end)]
                 else:
-                    read_at.append(end + sequences.reads[index])
+                    read_at.append(start + sequences.reads[index])
                 slots.append(torch.arange(*sequences.output_offsets[index : index + 2]))
-                end += len(body)
-        if filler := -end % self.multiple if end else self.multiple:
-            tokens.append(torch.zeros(filler, dtype=torch.long))
-            positions.append(torch.arange(filler))
-            lengths.append(filler)
-            prefixes.append((0, 0))
+        add([0] * (-end % self.multiple if end else self.multiple), 0, (0, 0))
         return Pack(
             token_ids=torch.cat(tokens),
             positions=torch.cat(positions),
@@ -117,3 +119,10 @@ class Packer:
             rows=[row.index for row in rows],
             read_counts=[len(own) for own in slots[1:]],
         )
+
+
+def _opening(prompts: list[list[int]], pack_tokens: int) -> list[int]:
+    """What all prompts start with, such as a system prompt, if that is worth sharing. Each keeps a token of its own."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    common = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+    return common if len(common) * (len(prompts) - 1) >= MIN_SHARE_SAVED * pack_tokens else []

@@ -26,6 +26,6 @@ class KernelsConfig(Section):
     gradient_accumulation_fusion: bool = True
     """Add weight gradients straight into the fp32 buffer, on a GPU that has Apex's extension for it."""
     share_prompts: bool = True
-    """Keep one copy of a prompt for all its responses in a pack, where the attention backend allows it."""
+    """In the local layers, a pack has one copy of a prompt for all its responses, and one of a system prompt."""
     max_logprob_gap: float | None = Field(default=None, gt=0)
     """Stop if the first step's mean |engine - trainer| log-prob is larger. Null: 1e-3 in float32, 0.1 in bfloat16."""

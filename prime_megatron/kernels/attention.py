@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prime_megatron.kernels.segments import Segments
+from prime_megatron.kernels.sizes import round_up_coarsely
 
 __all__ = ["Segments", "packed_attention"]
 
@@ -38,8 +39,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) 
 
 def _masked(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
     outputs = []
-    for prefix, own in segments.spans:
-        queries, keys, values = q[own], torch.cat([k[prefix], k[own]]), torch.cat([v[prefix], v[own]])
+    for spans in segments.spans:
+        queries = q[spans[-1]]
+        keys, values = (torch.cat([x[span] for span in spans]) for x in (k, v))
         shared = len(keys) - len(queries)
         mask = q.new_ones(len(queries), len(keys), dtype=torch.bool).tril(shared) if shared else None
         outputs.append(_attend(queries, keys, values, mask, scale))
@@ -52,19 +54,17 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) ->
         # Unlike index_select's, embedding's backward pass sums the copies in fp32, and in a fixed order.
         k, v = (F.embedding(index, x.flatten(1)).unflatten(1, x.shape[1:]) for x in (k, v))
     longest = max(segments.query_lengths), max(segments.key_lengths)
-    return torch.ops.aten._flash_attention_forward(q, k, v, *segments.offsets, *longest, 0.0, True, False, scale=scale)[
-        0
-    ]
+    out = torch.ops.aten._flash_attention_forward(q, k, v, *segments.offsets, *longest, 0.0, True, False, scale=scale)
+    return out[0]
 
 
 def _padded(length: int) -> int:
     """cuDNN builds a plan for each new length, so there are only a few in every doubling."""
-    step = max(1 << length.bit_length() >> 4, 512)
-    return -(-length // step) * step
+    return round_up_coarsely(length, 512)
 
 
 def _cudnn_pays(segments: Segments) -> bool:
-    flash = sum(keys**2 - shared**2 for keys, (_, shared) in zip(segments.key_lengths, segments.prefixes, strict=True))
+    flash = sum(n**2 - (n - own) ** 2 for n, own in zip(segments.key_lengths, segments.query_lengths, strict=True))
     return sum(_CUDNN_PAIR_COST * _padded(keys) ** 2 + _CUDNN_CALL_COST for keys in segments.key_lengths) < flash
 
 

@@ -13,11 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from prime_megatron.kernels import softmax
-
-_PANEL_ENTRIES = {"cpu": 1 << 21, "cuda": 1 << 27}
-# Panels up to this size in all wait for the backward pass; the rest are computed again.
-_KEPT_BYTES = 128 << 20
+from prime_megatron.kernels import sizes, softmax
 
 
 def token_log_probs(
@@ -58,7 +54,7 @@ def token_log_probs(
 def _panels(hidden: Tensor, real_rows: int) -> list[slice]:
     if len(hidden) == 0:
         return []
-    width = max(_PANEL_ENTRIES[hidden.device.type] // len(hidden) // 256, 1) * 256
+    width = max(sizes.PANEL_ENTRIES[hidden.device.type] // len(hidden) // 256, 1) * 256
     return [slice(start, min(start + width, real_rows)) for start in range(0, real_rows, width)]
 
 
@@ -82,7 +78,7 @@ class _PanelHead(torch.autograd.Function):
         kernels: ModuleType,
         keep: bool,
     ) -> tuple[Tensor, Tensor]:
-        ctx.kept, room = {}, _KEPT_BYTES if keep else 0
+        ctx.kept, room = {}, sizes.KEPT_LOGIT_BYTES if keep else 0
         summaries = [softmax.empty_summary(len(hidden), hidden.device)]  # all that a shard of pure padding has
         picked = torch.zeros_like(targets, dtype=torch.float32)
         for panel in _panels(hidden, real_rows):

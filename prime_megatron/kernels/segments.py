@@ -1,5 +1,6 @@
 """How a pack's tokens attend to each other, and the index tensors that every layer reuses."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -10,7 +11,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Segments:
-    """A pack's tokens as consecutive segments. Each attends causally to itself, and wholly to its prefix."""
+    """A pack's tokens as consecutive segments. Each attends causally to itself, and wholly to its prefix.
+
+    A prefix lies within one earlier segment, and brings that segment's own prefix along.
+    """
 
     query_lengths: tuple[int, ...]
     prefixes: tuple[tuple[int, int], ...]  # (start, length) in the pack; length 0 for none
@@ -20,20 +24,29 @@ class Segments:
     def build(cls, query_lengths: list[int], prefixes: list[tuple[int, int]], device: torch.device) -> "Segments":
         if len(query_lengths) != len(prefixes) or min(query_lengths, default=0) < 1:
             raise ValueError("a pack needs at least one segment, each with a token or more and one prefix")
-        tokens = sum(query_lengths)
-        if any(length and not 0 <= start < start + length <= tokens for start, length in prefixes):
-            raise ValueError("a prefix lies outside the pack")
+        starts = accumulate(query_lengths, initial=0)
+        if any(n and not 0 <= at < at + n <= start for (at, n), start in zip(prefixes, starts, strict=False)):
+            raise ValueError("a prefix must come before its segment in the pack")
         return cls(tuple(query_lengths), tuple(prefix if prefix[1] else (0, 0) for prefix in prefixes), device)
 
     @cached_property
-    def spans(self) -> list[tuple[slice, slice]]:
-        """For each segment: its prefix, and its own tokens."""
-        bounds = pairwise(accumulate(self.query_lengths, initial=0))
-        return [(slice(at, at + length), slice(*own)) for (at, length), own in zip(self.prefixes, bounds, strict=True)]
+    def spans(self) -> list[list[slice]]:
+        """For each segment, what it attends to: its prefixes, and last its own tokens."""
+        starts = list(accumulate(self.query_lengths, initial=0))
+        spans: list[list[slice]] = []
+        for (at, length), own in zip(self.prefixes, pairwise(starts), strict=True):
+            before = [*spans[bisect_right(starts, at) - 1][:-1], slice(at, at + length)] if length else []
+            spans.append([*before, slice(*own)])
+        return spans
+
+    @cached_property
+    def visible_tokens(self) -> list[Tensor]:
+        """`spans` as indices, on the host."""
+        return [torch.cat([torch.arange(span.start, span.stop) for span in spans]) for spans in self.spans]
 
     @cached_property
     def key_lengths(self) -> list[int]:
-        return [shared + own for (_, shared), own in zip(self.prefixes, self.query_lengths, strict=True)]
+        return [sum(span.stop - span.start for span in spans) for spans in self.spans]
 
     @cached_property
     def offsets(self) -> tuple[Tensor, Tensor]:
@@ -49,5 +62,4 @@ class Segments:
         """The tokens that each segment attends to, one segment after another. None if that is the pack as it is."""
         if not any(length for _, length in self.prefixes):
             return None
-        index = torch.cat([torch.arange(span.start, span.stop) for spans in self.spans for span in spans])
-        return index.to(self.device, non_blocking=True)
+        return torch.cat(self.visible_tokens).to(self.device, non_blocking=True)

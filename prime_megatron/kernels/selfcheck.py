@@ -56,7 +56,7 @@ class _Inputs:
 
 
 def _attention(backend: str, inputs: _Inputs) -> Sequence[Tensor]:
-    packs = [([40, 1, 150, 33], [(0, 0), (0, 40), (0, 40), (0, 0)])]
+    packs = [([40, 1, 150, 33, 20], [(0, 0), (0, 40), (0, 40), (0, 0), (41, 150)])]
     if inputs.device.type == "cuda":
         packs.append(_LONG_PACK)
     results = []

@@ -50,6 +50,7 @@ def runtime_for(recompute=False, share=True, **parallel):
 def some_rows(prompt_length=5, lengths=((1, 9, 4), (6, 1), (3,))):
     generator = torch.Generator().manual_seed(0)
     prompts = [torch.randint(103, (prompt_length + g,), generator=generator).tolist() for g in range(len(lengths))]
+    prompts = [prompts[0][:3] + prompt[3:] for prompt in prompts]  # a system prompt
     prompt_of = [g for g, group in enumerate(lengths) for _ in group]
     responses = [torch.randint(103, (length,), generator=generator) for group in lengths for length in group]
     return Sequences(prompts, prompt_of, [response[:-1] for response in responses]), responses

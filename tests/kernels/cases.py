@@ -18,6 +18,7 @@ PACKS = {
     "plain": ([5, 1, 170], [(0, 0)] * 3),
     "two groups": ([9, 4, 1, 150, 6, 3, 3, 2], [(0, 0), (0, 9), (0, 9), (0, 9), (0, 0), (164, 6), (164, 6), (0, 0)]),
     "prefix is part of a segment": ([12, 5, 7], [(0, 0), (0, 8), (2, 3)]),
+    "groups with one opening": ([7, 3, 4, 20, 2, 5, 140], [(0, 0), (0, 7), (7, 3), (7, 3), (0, 7), (34, 2), (0, 7)]),
 }
 
 
@@ -101,10 +102,13 @@ def check_tensor_parallel(rank, store, backends):
 
 def check_attention(backend, lengths, prefixes, device="cpu", dtype=torch.float32, heads=(6, 2, 2)):
     visible = torch.zeros(sum(lengths), sum(lengths), dtype=torch.bool, device=device)
+    start_of = [stop - length for stop, length in zip(accumulate(lengths), lengths, strict=True) for _ in range(length)]
     for stop, length, (first, shared) in zip(accumulate(lengths), lengths, prefixes, strict=True):
         own = slice(stop - length, stop)
         visible[own, own] = visible.new_ones(length, length).tril()
-        visible[own, first : first + shared] = True
+        if shared:
+            visible[own, :first] = visible[first, :first] & (torch.arange(first, device=device) < start_of[first])
+            visible[own, first : first + shared] = True
 
     def plain(qkv):
         q, k, v = (x.repeat_interleave(heads[0] // x.shape[1], 1) for x in qkv.split(heads, 1))

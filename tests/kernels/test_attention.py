@@ -3,6 +3,7 @@ import torch
 
 from prime_megatron.kernels import attention, selfcheck
 from prime_megatron.kernels.attention import Segments
+from prime_megatron.kernels.cpu.blocks import plan_blocks
 from tests.kernels import cases
 
 CPU = torch.device("cpu")
@@ -18,6 +19,13 @@ def test_a_pack_equals_dense_masked_attention(backend, pack, dtype):
 @pytest.mark.parametrize("heads", [(2, 2, 2), (2, 1, 1)])
 def test_long_segments_recompute_their_probabilities(heads):
     cases.check_attention("cpu", [300, 400, 20], [(0, 0), (0, 300), (0, 300)], heads=heads)
+
+
+def test_blocks_of_one_size_share_a_product_until_it_outgrows_the_cache():
+    lengths, prefixes = [20] + [100, 97, 105] * 9, [(0, 0)] + [(0, 20)] * 27
+    plan = plan_blocks(Segments.build(lengths, prefixes, CPU), 2, 3, torch.float32)
+    assert [bucket.matrices // 2 for bucket in plan.buckets] == [1, 12, 12, 3]
+    cases.check_attention("cpu", lengths, prefixes)
 
 
 @pytest.mark.parametrize("pack", [*cases.PACKS.values(), ([512], [(0, 0)])])
@@ -39,6 +47,12 @@ def test_gathered_keys_put_the_prefix_first():
     assert segments.key_index.tolist() == [0, 1, 0, 1, 2, 0, 1, 3, 4]
     assert [offsets.tolist() for offsets in segments.offsets] == [[0, 2, 3, 5], [0, 2, 5, 9]]
     assert Segments.build([2, 1], [(0, 0), (2, 0)], CPU).key_index is None
+
+
+def test_a_prefix_brings_its_own_prefix():
+    segments = Segments.build([2, 1, 1, 1], [(0, 0), (0, 2), (0, 2), (3, 1)], CPU)
+    assert segments.key_index.tolist() == [0, 1, 0, 1, 2, 0, 1, 3, 0, 1, 3, 4]
+    assert segments.offsets[1].tolist() == [0, 2, 5, 8, 12]
 
 
 @pytest.mark.parametrize("pack", [([], []), ([3, 0], [(0, 0)] * 2), ([3], []), ([3, 1], [(0, 0), (2, 3)])])

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from prime_megatron.kernels import log_probs
+from prime_megatron.kernels import sizes
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.kernels.selfcheck import check_kernels
 from tests.kernels import cases, transformer_engine_sources
@@ -29,7 +29,7 @@ def interpreter():
 @cases.ENTROPY_MODES
 @pytest.mark.parametrize("backend", FUSED_HEADS)
 def test_log_probs(backend, entropy, dtype, monkeypatch):
-    monkeypatch.setitem(log_probs._PANEL_ENTRIES, "cpu", 6 * 2304)  # a panel of two blocks, and a short one
+    monkeypatch.setitem(sizes.PANEL_ENTRIES, "cpu", 6 * 2304)  # a panel of two blocks, and a short one
     monkeypatch.setattr("prime_megatron.kernels.transformer_engine.log_probs._CHUNK_ENTRIES", 4 * 2560)
     cases.check_log_probs(backend, entropy, dtype=dtype, vocab=2501, padded=2560)
 

@@ -4,7 +4,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from prime_megatron.kernels import log_probs
+from prime_megatron.kernels import log_probs, sizes
 from tests.kernels import cases
 
 BACKENDS = pytest.mark.parametrize("backend", ["torch", "cpu"])
@@ -18,8 +18,8 @@ def head(hidden, weight, targets, backend, **options):
 @pytest.fixture
 def small_panels(monkeypatch):
     """Panels 256 wide, of which only the first few are kept, in strips of 4 rows."""
-    monkeypatch.setitem(log_probs._PANEL_ENTRIES, "cpu", 1)
-    monkeypatch.setattr(log_probs, "_KEPT_BYTES", 20_000)
+    monkeypatch.setitem(sizes.PANEL_ENTRIES, "cpu", 1)
+    monkeypatch.setattr(sizes, "KEPT_LOGIT_BYTES", 20_000)
     monkeypatch.setattr("prime_megatron.kernels.cpu.softmax._STRIP_ENTRIES_PER_THREAD", 1024 // torch.get_num_threads())
 
 
@@ -93,8 +93,8 @@ class PeakMemory(TorchDispatchMode):
 @BACKENDS
 def test_peak_memory_follows_the_panel_size(backend, monkeypatch):
     def peak(vocab, panel_entries):
-        monkeypatch.setitem(log_probs._PANEL_ENTRIES, "cpu", panel_entries)
-        monkeypatch.setattr(log_probs, "_KEPT_BYTES", 4 * panel_entries)
+        monkeypatch.setitem(sizes.PANEL_ENTRIES, "cpu", panel_entries)
+        monkeypatch.setattr(sizes, "KEPT_LOGIT_BYTES", 4 * panel_entries)
         hidden, weight = cases.normal(512, 2).requires_grad_(), cases.normal(vocab, 2).requires_grad_()
         with PeakMemory() as memory:
             head(hidden, weight, torch.arange(512), backend)[0].sum().backward()

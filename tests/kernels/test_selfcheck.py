@@ -31,7 +31,7 @@ def test_sound_kernels_pass_and_leave_the_random_state_alone(dtype):
 @pytest.mark.parametrize(
     ("target", "fault", "key"),
     [
-        ("attention._causal_bias", lambda group, dtype: torch.zeros(512, 512, dtype=dtype), "attention"),
+        ("attention._probabilities", lambda q, k, _, scale: (q @ k.mT * scale).softmax(-1), "attention"),
         ("softmax.differentiate", lambda logits, *_: logits.zero_(), "log_probs"),
         ("elementwise.swiglu_backward", lambda x, grad: x * torch.nan, "elementwise"),
     ],

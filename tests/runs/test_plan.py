@@ -113,18 +113,6 @@ def test_shipped_shapes_have_as_many_parameters_as_transformers_builds(name):
     assert parameter_count(Architecture.from_config(SHAPES[name])) == model.num_parameters()
 
 
-def test_copied_kernel_sizes_are_current():
-    from prime_megatron.kernels import log_probs
-    from prime_megatron.kernels.cpu import attention
-    from prime_megatron.rollout.embedded import prefill
-    from prime_megatron.runs.plan import activations, engines
-
-    assert log_probs._PANEL_ENTRIES == {"cuda": activations.GPU_PANEL_ENTRIES, "cpu": activations.CPU_PANEL_ENTRIES}
-    assert log_probs._KEPT_BYTES == activations.KEPT_LOGIT_BYTES
-    assert (attention._BLOCK, attention._KEPT_KEYS) == (activations.CPU_BLOCK_TOKENS, activations.CPU_KEPT_KEYS)
-    assert prefill.PACK_TOKENS == engines.EMBEDDED_PREFILL_TOKENS
-
-
 def test_a_step_in_words(capsys):
     text = plan(capsys, "prime_7b", "data.prompts_per_step=100", "reward_model.prompts_per_update=500")
     assert "Trains on 100 prompts with 4 responses each: 400 responses." in text

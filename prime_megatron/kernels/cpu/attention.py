@@ -1,93 +1,68 @@
-"""Attention as plain matrix products over blocks of queries, which in bf16 is far faster than torch's CPU kernel.
+"""Attention as batched matrix products over blocks of queries, which in bf16 is far faster than torch's CPU kernel.
 
 Scores and probabilities are rounded to the inputs' dtype, as in Hugging Face's eager attention.
-The query heads that share a key head become rows of one product: queries are laid out [kv_heads, T * group, D].
+The query heads that share a key head become rows of one product.
 """
 
-from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from prime_megatron.kernels.cpu.blocks import Bucket, plan_blocks
 from prime_megatron.kernels.segments import Segments
-
-_BLOCK = 128  # query tokens
-_KEY_MULTIPLE = 32  # oneDNN compiles a kernel for each new shape. Keys added to round up are masked as future ones.
-_KEPT_KEYS = 512  # blocks with no more keys save their probabilities; others compute them again
+from prime_megatron.kernels.sizes import CPU_KEPT_KEYS
 
 
-def _group_rows(x: Tensor, kv_heads: int) -> Tensor:
-    """[T, heads, D] -> [kv_heads, T * group, D]"""
-    return x.unflatten(1, (kv_heads, -1)).transpose(0, 1).reshape(kv_heads, -1, x.shape[-1])
+def _gather(x: Tensor, bucket: Bucket) -> Tensor:
+    """[T * kv_heads, group, D] -> [kv_heads * blocks, queries * group, D]"""
+    return x.index_select(0, bucket.query_rows).view(bucket.matrices, -1, x.shape[-1])
 
 
-def _ungroup_rows(x: Tensor, tokens: int) -> Tensor:
-    return x.unflatten(1, (tokens, -1)).transpose(0, 1).reshape(tokens, -1, x.shape[-1])
+def _visible(kv: Tensor, bucket: Bucket) -> tuple[Tensor, ...]:
+    """[2 * kv_heads, T, D] -> keys and values [kv_heads * blocks, keys, D]"""
+    return kv.index_select(1, bucket.key_tokens).view(2, bucket.matrices, -1, kv.shape[-1]).unbind()
 
 
-def _visible(kv: Tensor, prefix: slice, own: slice) -> Tensor:
-    """A segment's keys and values out of the pack's [2, kv_heads, T, D], with zeros to round their number up."""
-    padding = -(prefix.stop - prefix.start + own.stop - own.start) % _KEY_MULTIPLE
-    return torch.cat([kv[:, :, prefix], kv[:, :, own], kv.new_zeros(*kv.shape[:2], padding, kv.shape[3])], 2)
-
-
-def _blocks(prefix: slice, own: slice, group: int) -> Iterator[tuple[slice, int, int]]:
-    """Each block's rows, the number of keys before its first token, and the number of keys it needs, rounded up."""
-    for start in range(own.start, own.stop, _BLOCK):
-        stop, past = min(start + _BLOCK, own.stop), prefix.stop - prefix.start + start - own.start
-        yield slice(start * group, stop * group), past, -(-(past + stop - start) // _KEY_MULTIPLE) * _KEY_MULTIPLE
-
-
-@cache
-def _causal_bias(group: int, dtype: torch.dtype) -> Tensor:
-    return torch.full((_BLOCK, _BLOCK + _KEY_MULTIPLE), -torch.inf, dtype=dtype).triu(1).repeat_interleave(group, 0)
-
-
-def _probabilities(queries: Tensor, keys: Tensor, past: int, group: int, scale: float) -> Tensor:
+def _probabilities(queries: Tensor, keys: Tensor, bucket: Bucket, scale: float) -> Tensor:
     scores = queries.new_empty(*queries.shape[:2], keys.shape[1]).baddbmm_(queries, keys.mT, beta=0, alpha=scale)
-    recent = scores[..., past:]
-    recent += _causal_bias(group, scores.dtype)[: recent.shape[1], : recent.shape[2]]
+    blocks, _, masked_keys = bucket.mask.shape
+    scores.unflatten(0, (-1, blocks))[..., -masked_keys:].add_(bucket.mask)
     return scores.softmax(-1)
 
 
 class BlockedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, keep: bool) -> Tensor:
-        group = q.shape[1] // k.shape[1]
-        queries, kv = _group_rows(q, k.shape[1]), torch.stack([k.transpose(0, 1), v.transpose(0, 1)])
-        outputs, kept = [], []
-        for prefix, own in segments.spans:
-            keys, values = _visible(kv, prefix, own)
-            for rows, past, width in _blocks(prefix, own, group):
-                probabilities = _probabilities(queries[:, rows], keys[:, :width], past, group, scale)
-                outputs.append(probabilities.bmm(values[:, :width]))
-                if keep and width <= _KEPT_KEYS:
-                    kept.append(probabilities)
-        ctx.save_for_backward(queries, kv, *kept)
-        ctx.segments, ctx.scale = segments, scale
-        return _ungroup_rows(torch.cat(outputs, 1), len(q))
+        group, size = q.shape[1] // k.shape[1], q.shape[2]
+        plan = plan_blocks(segments, k.shape[1], group, q.dtype)
+        rows, kv = q.reshape(-1, group, size), torch.cat([k.transpose(0, 1), v.transpose(0, 1)])
+        mixed, kept = q.new_empty(plan.rows, group, size), []
+        for bucket in plan.buckets:
+            queries, (keys, values) = _gather(rows, bucket), _visible(kv, bucket)
+            probabilities = _probabilities(queries, keys, bucket, scale)
+            torch.bmm(probabilities, values, out=mixed[bucket.results].view_as(queries))
+            if keep and keys.shape[1] <= CPU_KEPT_KEYS:
+                kept.append(probabilities)
+        ctx.save_for_backward(rows, kv, *kept)
+        ctx.plan, ctx.scale = plan, scale
+        return mixed.index_select(0, plan.result_of_row).view(q.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        queries, kv, *kept = ctx.saved_tensors
-        group, upstream = grad.shape[1] // len(queries), _group_rows(grad, len(queries))
-        grad_queries, grad_kv = [], torch.zeros_like(kv, dtype=torch.float32)
-        for prefix, own in ctx.segments.spans:
-            keys, values = visible = _visible(kv, prefix, own)
-            grad_keys, grad_values = grad_visible = torch.zeros_like(visible, dtype=torch.float32)
-            for rows, past, width in _blocks(prefix, own, group):
-                q, k, grad_out = queries[:, rows].contiguous(), keys[:, :width], upstream[:, rows].contiguous()
-                probabilities = kept.pop(0) if width <= _KEPT_KEYS else _probabilities(q, k, past, group, ctx.scale)
-                grad_scores = torch._softmax_backward_data(
-                    grad_out.bmm(values[:, :width].mT), probabilities, -1, q.dtype
-                )
-                grad_queries.append(grad_scores.bmm(k))
-                grad_keys[:, :width].add_(grad_scores.mT.bmm(q), alpha=ctx.scale)
-                grad_values[:, :width].add_(probabilities.mT.bmm(grad_out))
-            shared = prefix.stop - prefix.start
-            grad_kv[:, :, prefix].add_(grad_visible[:, :, :shared])
-            grad_kv[:, :, own].add_(grad_visible[:, :, shared : shared + own.stop - own.start])
-        grad_k, grad_v = grad_kv.to(kv.dtype).transpose(1, 2)
-        return _ungroup_rows(torch.cat(grad_queries, 1).mul_(ctx.scale), len(grad)), grad_k, grad_v, None, None, None
+        (rows, kv, *kept), plan, size = ctx.saved_tensors, ctx.plan, grad.shape[2]
+        grad_rows = grad.reshape(rows.shape)
+        grad_queries, grad_kv = rows.new_empty(plan.rows, *rows.shape[1:]), torch.zeros_like(kv, dtype=torch.float32)
+        for bucket in plan.buckets:
+            queries, (keys, values), upstream = _gather(rows, bucket), _visible(kv, bucket), _gather(grad_rows, bucket)
+            upstream.view(len(bucket.query_rows), -1).index_fill_(0, bucket.spare_rows, 0)
+            was_kept = keys.shape[1] <= CPU_KEPT_KEYS
+            probabilities = kept.pop(0) if was_kept else _probabilities(queries, keys, bucket, ctx.scale)
+            grad_scores = torch._softmax_backward_data(upstream.bmm(values.mT), probabilities, -1, rows.dtype)
+            grad_queries[bucket.results].view_as(queries).baddbmm_(grad_scores, keys, beta=0, alpha=ctx.scale)
+            grad_visible = keys.new_empty(2, *keys.shape)
+            grad_visible[0].baddbmm_(grad_scores.mT, queries, beta=0, alpha=ctx.scale)
+            torch.bmm(probabilities.mT, upstream, out=grad_visible[1])
+            grad_kv.index_add_(1, bucket.key_tokens, grad_visible.view(len(kv), -1, size).float())
+        grad_k, grad_v = grad_kv.to(kv.dtype).transpose(0, 1).chunk(2, 1)
+        return grad_queries.index_select(0, plan.result_of_row).view(grad.shape), grad_k, grad_v, None, None, None

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from prime_megatron.errors import RunError
+from prime_megatron.kernels.sizes import DECODE_STEPS, round_up_coarsely
 from prime_megatron.rollout.embedded.attention import Layout, StepAttention
-from prime_megatron.rollout.embedded.cache import Cache, round_up
+from prime_megatron.rollout.embedded.cache import Cache
 from prime_megatron.rollout.embedded.graphs import Graphs
 from prime_megatron.rollout.embedded.model import Model
 from prime_megatron.rollout.embedded.prefill import prefill
@@ -55,8 +56,7 @@ class Batch:
         self._prompt_cache, self._response_cache = Cache(model), Cache(model)
         self._layout: Layout | None = None
         self._graphs = Graphs()
-        # Sizes are rounded up to these. On a GPU padding is nearly free, and a new shape is not.
-        self._row_step, self._group_step, self._length_step = (4, 1, 16) if model.device.type == "cpu" else (32, 8, 128)
+        self._row_step, self._group_step, self._length_step = DECODE_STEPS[model.device.type]
 
     def add(self, rows: list[Row]) -> None:
         """Take new rows, and run the prompts that are not stored yet."""
@@ -79,9 +79,9 @@ class Batch:
     def step(self, sampling: Sampling) -> None:
         """Add one token to every row."""
         count, device = len(self.rows), self._model.device
-        padding = [0] * (round_up(count, self._row_step) - count)
+        padding = [0] * (round_up_coarsely(count, self._row_step) - count)
         lengths = [len(row.token_ids) for row in self.rows] + padding
-        self._response_cache.fit(len(lengths), round_up(max(lengths) + 1, self._length_step))
+        self._response_cache.fit(len(lengths), round_up_coarsely(max(lengths) + 1, self._length_step))
         if self._layout is None:
             self._fit_prompts([prompt.request for prompt in self._prompts])
             self._layout = self._seat_rows(padding)
@@ -112,12 +112,14 @@ class Batch:
 
     def _fit_prompts(self, requests: list[Request]) -> None:
         longest = max(len(request.prompt_ids) for request in requests)
-        self._prompt_cache.fit(round_up(len(requests), self._group_step), round_up(longest, self._length_step))
+        self._prompt_cache.fit(
+            round_up_coarsely(len(requests), self._group_step), round_up_coarsely(longest, self._length_step)
+        )
 
     def _seat_rows(self, padding: list[int]) -> Layout:
         slot_of = {prompt.request.id: slot for slot, prompt in enumerate(self._prompts)}
         slots = [slot_of[row.request.id] for row in self.rows]
-        members: list[list[int]] = [[] for _ in range(round_up(len(self._prompts), self._group_step))]
+        members: list[list[int]] = [[] for _ in range(round_up_coarsely(len(self._prompts), self._group_step))]
         seats = []
         for index, slot in enumerate(slots):
             seats.append(len(members[slot]))

@@ -6,15 +6,6 @@ from torch import Tensor
 from prime_megatron.rollout.embedded.model import Model
 
 
-def round_up(size: int, step: int) -> int:
-    """The next multiple of `step`, or for large sizes of an eighth to a sixteenth of the size.
-
-    A new shape costs a new oneDNN kernel or CUDA graph, and a new length a copy of the cache, so shapes are kept few.
-    """
-    step = max(step, 2 ** size.bit_length() // 16)
-    return -(-size // step) * step
-
-
 class Cache:
     """A tensor [2 (keys, values), slots, kv_heads, length, D] for each layer. Sequences fill the first slots.
 

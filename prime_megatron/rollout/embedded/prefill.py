@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from prime_megatron.rollout.embedded.cache import Cache, round_up
+from prime_megatron.kernels.sizes import PREFILL_TOKENS, round_up_coarsely
+from prime_megatron.rollout.embedded.cache import Cache
 from prime_megatron.rollout.embedded.model import Model
 
-PACK_TOKENS = 2048
 # Not cuDNN, which builds a plan for every new length.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -17,7 +17,7 @@ def prefill(model: Model, cache: Cache, first_slot: int, prompts: list[list[int]
     """Fill consecutive slots, and return each prompt's mean keys [layers, kv_heads, D]."""
     packs: list[list[list[int]]] = []
     for prompt in prompts:
-        if not packs or sum(map(len, packs[-1])) + len(prompt) > PACK_TOKENS:
+        if not packs or sum(map(len, packs[-1])) + len(prompt) > PREFILL_TOKENS:
             packs.append([])
         packs[-1].append(prompt)
     mean_keys: list[Tensor] = []
@@ -38,7 +38,7 @@ def _prefill_pack(model: Model, cache: Cache, first_slot: int, prompts: list[lis
             if node == len(nodes):
                 nodes.append((token, position, len(node_of_place)))
             node_of_place.append(node)
-    nodes += nodes[:1] * (round_up(len(nodes), 16) - len(nodes))
+    nodes += nodes[:1] * (round_up_coarsely(len(nodes), 16) - len(nodes))
     tokens, positions, first_places = torch.tensor(nodes, device=model.device).T.contiguous()
     to_places = torch.tensor(node_of_place, device=model.device)
     lengths = [len(prompt) for prompt in prompts]

@@ -3,11 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from prime_megatron.kernels.sizes import CPU_BLOCK_TOKENS, CPU_KEPT_KEYS, KEPT_LOGIT_BYTES, PANEL_ENTRIES
 from prime_megatron.runs.plan.job import Job, PlannedModel
-
-# As in kernels/log_probs.py and kernels/cpu/attention.py, which import torch.
-GPU_PANEL_ENTRIES, CPU_PANEL_ENTRIES, KEPT_LOGIT_BYTES = 1 << 27, 1 << 21, 128 << 20
-CPU_BLOCK_TOKENS, CPU_KEPT_KEYS = 128, 512
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ class Pass:
             return 0
         job = self.job
         logits = self.pack_tokens * self.model.architecture.vocab_size // job.config.parallel.tensor
-        panel = min(logits, GPU_PANEL_ENTRIES if job.device.is_gpu else CPU_PANEL_ENTRIES)
+        panel = min(logits, PANEL_ENTRIES[job.device.kind])
         return min(2 * panel, logits) * job.itemsize + 16 * panel * (job.config.kernels.log_probs == "torch")
 
     # The rest are bytes for one token of a pack.

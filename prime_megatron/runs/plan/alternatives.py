@@ -106,7 +106,7 @@ def _nearest_engine(job: Job) -> Settings | None:
         return None
     rollout = job.config.rollout
     if job.engine == "vllm":
-        sizes = [size for size in job.engine_sizes if size <= job.config.cluster.gpus_per_node]
+        sizes = [size for size in job.policy.engine_sizes(job.ranks) if size <= job.config.cluster.gpus_per_node]
         shares = sorted({rollout.gpu_memory_utilization, *(tenths / 10 for tenths in range(2, 9))})
         choices: list[Settings] = [
             {"rollout.tensor_parallel": size, "rollout.gpu_memory_utilization": share}

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from prime_megatron.kernels.sizes import DECODE_STEPS, PREFILL_TOKENS, round_up_coarsely
 from prime_megatron.runs.plan.job import Job
-from prime_megatron.runs.plan.state import parameter_count, round_up
+from prime_megatron.runs.plan.state import parameter_count
 
-# The most prompt tokens in one forward pass.
-EMBEDDED_PREFILL_TOKENS, VLLM_PREFILL_TOKENS = 2048, 16384
+VLLM_PREFILL_TOKENS = 16384  # the most in one forward pass
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ def _embedded(job: Job) -> EngineMemory:
     if shape.tied_embeddings and not job.device.is_gpu:  # the head is a packed copy
         weights += shape.vocab_size * shape.hidden_size * size
     rows, groups = _running(job)
-    row_step, length_step = (32, 128) if job.device.is_gpu else (4, 16)
-    rows = round_up(rows, row_step)
-    prompt, response = (round_up(length, length_step) for length in (data.max_prompt_length, data.max_response_length))
+    row_step, group_step, length_step = DECODE_STEPS[job.device.kind]
+    rows, groups = round_up_coarsely(rows, row_step), round_up_coarsely(groups, group_step)
+    prompt, response = (round_up_coarsely(n, length_step) for n in (data.max_prompt_length, data.max_response_length))
     tokens = rows * response + groups * prompt
     cache = tokens * 2 * shape.layers * shape.kv_heads * shape.head_size * size
 
-    prefill_tokens = min(max(EMBEDDED_PREFILL_TOKENS, prompt), groups * prompt)
+    prefill_tokens = min(max(PREFILL_TOKENS, prompt), groups * prompt)
     prefill = prefill_tokens * (4 * shape.hidden_size + 4 * shape.mlp_size) * size
     decode = rows * (shape.vocab_size * (size + 4) + 4 * shape.heads * (prompt + response) * size)
     regrown_layer = cache // shape.layers

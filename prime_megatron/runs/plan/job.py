@@ -26,6 +26,10 @@ class Device:
     is_gpu: bool = True
 
     @property
+    def kind(self) -> str:
+        return "cuda" if self.is_gpu else "cpu"
+
+    @property
     def usable_bytes(self) -> int:
         return int(self.total_bytes * USABLE_SHARE)
 
@@ -87,10 +91,6 @@ class Job:
     def replicas(self) -> int:
         return self.config.parallel.data_parallel_size(self.ranks)
 
-    @property
-    def engine_sizes(self) -> list[int]:
-        return self.policy.engine_sizes(self.ranks)
-
     def layout_problem(self) -> str | None:
         tensor, pipeline = self.config.parallel.tensor, self.config.parallel.pipeline
         try:
@@ -100,7 +100,8 @@ class Job:
             return str(error)
         if self.ranks % (tensor * pipeline):
             return f"parallel.tensor={tensor} × parallel.pipeline={pipeline} does not divide {self.ranks} ranks"
-        if self.engine == "vllm" and (size := self.config.rollout.tensor_parallel) not in self.engine_sizes:
+        size = self.config.rollout.tensor_parallel
+        if self.engine == "vllm" and size not in self.policy.engine_sizes(self.ranks):
             return f"rollout.tensor_parallel={size} does not divide this model and {self.ranks} ranks"
         return None
 

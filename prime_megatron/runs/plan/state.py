@@ -5,15 +5,12 @@ from functools import cache
 
 from prime_megatron.architecture import Architecture
 from prime_megatron.config.residency import Part
+from prime_megatron.kernels.sizes import round_up
 from prime_megatron.runs.plan.job import Job, PlannedModel
 from prime_megatron.tensors import Head, tensor_specs
 
 # In Megatron's flat buffers, in elements.
 PARAMETER_ALIGNMENT, BUCKET_ALIGNMENT = 64, 128
-
-
-def round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 @cache
