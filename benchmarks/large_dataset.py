@@ -1,6 +1,6 @@
 """Time and memory from naming a large file to holding a step's rows, on the first start and on later ones.
 
-    python benchmarks/large_dataset.py [--rows 1800000] [--test-gigabytes 2] [--only NAME ...]
+    python -m benchmarks.large_dataset [--rows 1800000] [--test-gigabytes 2] [--only NAME ...]
 
 Every prompt is distinct, which is the slow case. Each load runs in a fresh process. Memory is its peak resident
 size, mapped pages included, above that of the imports.

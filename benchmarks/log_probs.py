@@ -1,7 +1,7 @@
 """Time and peak memory of log-probs with their backward pass, for each backend that runs here.
 
-python benchmarks/log_probs.py                 # the memory target: under 1 GiB above inputs and gradients
-python benchmarks/log_probs.py --tokens 16384 --hidden 1024 --unchunked     # a Qwen3-0.6B head, on a GPU
+python -m benchmarks.log_probs                 # the memory target: under 1 GiB above inputs and gradients
+python -m benchmarks.log_probs --tokens 16384 --hidden 1024 --unchunked     # a Qwen3-0.6B head, on a GPU
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Compares `plan` with the measured peak memory of real training steps, on models with random weights.
 
-    python benchmarks/memory.py
+    python -m benchmarks.memory
 
 On a GPU the measure is `torch.cuda.max_memory_allocated`, on one rank. On a CPU (Linux with glibc) it is the peak
 resident set above the idle process, on one and two ranks. Exits with 1 when a run's peak is more than 20% off.
@@ -9,7 +9,6 @@ resident set above the idle process, on one and two ranks. Exits with 1 when a r
 import argparse
 import ctypes
 import gc
-import json
 import os
 import re
 import subprocess
@@ -18,40 +17,38 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
-import transformers
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models
 
-from prime_megatron.architecture import Architecture
-from prime_megatron.config import Config, load_config
+from benchmarks.gpu import MODELS as GPU_MODELS
+from prime_megatron.config import Config
 from prime_megatron.config.residency import ModelName, Phase
 from prime_megatron.controller import Controller
 from prime_megatron.inputs import Inputs, open_grader
+from prime_megatron.random_model import model_config, small_config, write_random_model
+from prime_megatron.random_task import write_task
 from prime_megatron.rewards.grading import Grader
 from prime_megatron.run import Run
 from prime_megatron.runs.plan.job import Device, Job
 from prime_megatron.runs.plan.memory import NAMES, peaks
-from prime_megatron.tensors import tensor_specs
 from prime_megatron.workers.turns import Turns
-from prime_megatron.world import join_world, leave_world
+from prime_megatron.world import dtype_name, join_world, leave_world
 
 TOLERANCE = 0.2
 ON_GPU = torch.cuda.is_available()
-M_MMAP_THRESHOLD = -3
+M_MMAP_THRESHOLD, M_MMAP_MAX = -3, -4
 
-KEYS = "model_type num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
-KEYS += " vocab_size tie_word_embeddings"
-SHAPES = {
-    "warm-up": ("qwen3", 2, 128, 256, 2, 2, 512, True),
-    "7M": ("qwen3", 4, 256, 768, 4, 2, 12000, True),
-    "17M": ("llama", 4, 384, 1024, 6, 2, 14000, False),
-    "32M": ("qwen2", 6, 512, 1536, 8, 2, 27000, True),
-    "Qwen3-0.6B": ("qwen3", 28, 1024, 3072, 16, 8, 151936, True),
-    "Qwen2.5-1.5B": ("qwen2", 28, 1536, 8960, 12, 2, 151936, True),
-    "Qwen2.5-3B": ("qwen2", 36, 2048, 11008, 16, 2, 151936, True),
+_small = partial(model_config, head_size=64)
+SHAPES = GPU_MODELS | {
+    "warm-up": small_config(tensor=2),
+    "7M": _small("qwen3", layers=4, hidden=256, mlp=768, heads=4, kv_heads=2, head_size=128, vocabulary=12000),
+    "17M": _small("llama", layers=4, hidden=384, mlp=1024, heads=6, kv_heads=2, vocabulary=14000)
+    | {"tie_word_embeddings": False},
+    "32M": _small("qwen2", layers=6, hidden=512, mlp=1536, heads=8, kv_heads=2, vocabulary=27000),
+    "qwen2.5-3b": GPU_MODELS["qwen2.5-1.5b"]
+    | {"num_hidden_layers": 36, "hidden_size": 2048, "intermediate_size": 11008, "num_attention_heads": 16},
 }
 OPTIONS = {
     "prime": ["algorithm.name=prime", "algorithm.filter=none"],
@@ -65,12 +62,12 @@ OPTIONS = {
 # By the number of ranks: a shape and its options.
 GPU_CASES = {
     1: [
-        "Qwen3-0.6B prime",
-        "Qwen3-0.6B prime recompute offload",
-        "Qwen2.5-1.5B prime",
-        "Qwen2.5-1.5B grpo recompute",
-        "Qwen2.5-3B grpo",
-        "Qwen2.5-3B grpo recompute",
+        "qwen3-0.6b prime",
+        "qwen3-0.6b prime recompute offload",
+        "qwen2.5-1.5b prime",
+        "qwen2.5-1.5b grpo recompute",
+        "qwen2.5-3b grpo",
+        "qwen2.5-3b grpo recompute",
     ]
 }
 CPU_CASES = {
@@ -116,49 +113,18 @@ def restart_peak() -> int:
     return read_peak()
 
 
-def write_model(folder: Path, shape: str) -> None:
-    values = dict(zip(KEYS.split(), SHAPES[shape], strict=True)) | {"eos_token_id": 0}
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(values))
-    weights = {
-        spec.name: torch.empty(spec.shape, dtype=torch.bfloat16, device="cuda" if ON_GPU else "cpu")
-        .normal_(float("norm" in spec.name), 0.02)
-        .cpu()
-        for spec in tensor_specs(Architecture.from_config(values))
-    }
-    save_file(weights, folder / "model.safetensors")
-    core = Tokenizer(models.BPE({token: number for number, token in enumerate(["<eos>", *"0123456789\n"])}, []))
-    core.decoder = decoders.Fuse()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>").save_pretrained(folder)
-
-
-def write_inputs(folder: Path, shapes: set[str]) -> None:
-    for shape in shapes:
-        write_model(folder / shape, shape)
-    questions = ("".join(map(str, torch.randint(10, (PROMPT_TOKENS - 1,)).tolist())) for _ in range(PROMPTS))
-    (folder / "train.jsonl").write_text("".join(json.dumps({"question": q, "answer": "1"}) + "\n" for q in questions))
-    (folder / "reward.py").write_text("import random\ndef score(*_, **__):\n    return random.randint(0, 1)\n")
-    config = {
-        "data": {
-            "train_files": [str(folder / "train.jsonl")],
-            "prompts_per_step": PROMPTS,
-            "max_prompt_length": PROMPT_TOKENS,
-            "max_response_length": RESPONSE_TOKENS,
-            "math_instruction": "",
-        },
-        "rollout": {"engine": "embedded", "n": 4, "ignore_eos": True},
-        "actor": {"max_tokens_per_micro_batch": BUDGET_TOKENS},
-        "kernels": {"share_prompts": False},  # which would leave the packs less than full
-        "reward": {"function": f"{folder / 'reward.py'}:score", "workers": 1},
-        "tracking": {"sample_groups": 0},
-    }
-    (folder / "config.yaml").write_text(json.dumps(config))
-
-
 def configure(folder: Path, case: str) -> Config:
     shape, *options = case.split()
-    places = [f"model.path={folder / shape}", f"run.dir={folder / 'run'}"]
-    return load_config(str(folder / "config.yaml"), places + [item for name in options for item in OPTIONS[name]])
+    settings = [
+        f"data={{prompts_per_step: {PROMPTS}, max_response_length: {RESPONSE_TOKENS}}}",
+        "rollout={engine: embedded, n: 4, ignore_eos: true}",
+        f"actor.max_tokens_per_micro_batch={BUDGET_TOKENS}",
+        "kernels.share_prompts=false",  # which would leave the packs less than full
+        *(item for name in options for item in OPTIONS[name]),
+    ]
+    own = folder / f"rank-{os.environ.get('RANK', 0)}"
+    own.mkdir(exist_ok=True)
+    return write_task(own, folder / shape, prompts=PROMPTS, prompt_length=PROMPT_TOKENS, overrides=settings)
 
 
 def measure(config: Config, grader: Grader) -> tuple[dict[str, int], Job]:
@@ -170,16 +136,17 @@ def measure(config: Config, grader: Grader) -> tuple[dict[str, int], Job]:
     with turns.measuring("loading"):
         controller = Controller(run, inputs, grader)
     controller.step(1, 0, 1)
-    mesh, dtype = run.runtime.mesh, str(run.runtime.dtype).removeprefix("torch.")
+    mesh, dtype = run.runtime.mesh, dtype_name(run.runtime.dtype)
     ranks = mesh.gather(dict(turns.peaks))
     job = Job.create(config, mesh.size, Device("", 0, ON_GPU), dtype, "embedded")
     return {phase: max(rank[phase] for rank in ranks) for phase in turns.peaks}, job
 
 
 def compare(folder: Path, cases: list[str]) -> bool:
-    if not ON_GPU:  # a freed tensor then leaves the resident set at once
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
     join_world()
+    if not ON_GPU:  # a freed tensor then leaves the resident set at once; a run keeps that memory for the next one
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 1 << 16)
     within = True
     with open_grader(warm_up := configure(folder, "warm-up prime"), needs_code=False) as grader:
         measure(warm_up, grader)  # loads the libraries' code
@@ -205,15 +172,15 @@ def main() -> int:
     if arguments.folder:
         return not compare(arguments.folder, cases[int(os.environ.get("WORLD_SIZE", 1))])
     with tempfile.TemporaryDirectory() as name:
-        torch.manual_seed(0)
-        write_inputs(Path(name), {"warm-up", *(case.split()[0] for each in cases.values() for case in each)})
+        for shape in {"warm-up", *(case.split()[0] for each in cases.values() for case in each)}:
+            write_random_model(Path(name) / shape, SHAPES[shape], device="cuda" if ON_GPU else "cpu")
         print(f"MiB, planned / measured, on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}\n")
         print(f"| run | {' | '.join(NAMES.values())} | peak |\n{'| --- ' * (len(NAMES) + 2)}|", flush=True)
         failed = not compare(Path(name), cases[1])
         for ranks in cases.keys() - {1}:
             torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
             torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-            failed |= subprocess.call([sys.executable, *torchrun, __file__, "--folder", name]) != 0
+            failed |= subprocess.call([sys.executable, *torchrun, "-m", "benchmarks.memory", "--folder", name]) != 0
     return failed
 
 

@@ -1,4 +1,4 @@
-"""Throughput of the verifiers on one core: python benchmarks/verifiers.py [--responses FILE]
+"""Throughput of the verifiers on one core: python -m benchmarks.verifiers [--responses FILE]
 
 FILE is JSONL whose rows have `gt` and a list `response`; it is graded as well as the generated workloads.
 Run it on a quiet machine. Start-up is not timed, and no timed workload has been seen by the verifier before.

@@ -25,7 +25,7 @@ from prime_megatron.run import Run
 from prime_megatron.runs.plan import memory_warning
 from prime_megatron.workers.language import LanguageWorker, Metrics
 from prime_megatron.workers.policy import PolicyWorker
-from prime_megatron.world import device_bytes
+from prime_megatron.world import device_bytes, dtype_name
 
 MAX_LOGPROB_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
@@ -57,7 +57,7 @@ class Controller:
         batch = rollout.batch
         if self.reference:
             batch = replace(batch, ref_log_probs=self.reference.log_probs(batch))
-        if self.policy.needs_old_log_probs(batch):
+        if config.needs_old_log_probs(len(batch.prompts)):
             batch = replace(batch, old_log_probs=self.policy.log_probs(batch))
 
         process = self.recipe.process_rewards(batch, learning_rate(config.reward_model, step, total_steps))
@@ -131,6 +131,5 @@ def train(config: Config) -> None:
 
 
 def _memory_warning(config: Config, runtime: Runtime, engine: str) -> str | None:
-    mesh, on_gpu = runtime.mesh, runtime.mesh.device.type == "cuda"
-    dtype = str(runtime.dtype).removeprefix("torch.")
+    mesh, on_gpu, dtype = runtime.mesh, runtime.mesh.device.type == "cuda", dtype_name(runtime.dtype)
     return memory_warning(config, mesh.size, device_bytes(mesh.device), on_gpu=on_gpu, dtype=dtype, engine=engine)

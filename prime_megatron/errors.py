@@ -1,5 +1,9 @@
 """The exceptions that the command line reports as one message, without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class UserError(ValueError):
     """A mistake in the config, the data or the command. Exit status 2."""
@@ -11,3 +15,12 @@ class RunError(RuntimeError):
 
 class StopRequested(Exception):
     """All ranks have agreed to stop, and abandoned a rollout or an evaluation. No model has changed since it began."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failed write, such as on a full disk, into an error that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror or error}.") from error

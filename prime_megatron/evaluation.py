@@ -15,6 +15,7 @@ from prime_megatron.config import Config
 from prime_megatron.config.schema import ParallelConfig
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.errors import writing
 from prime_megatron.hf_files import WeightReader
 from prime_megatron.hub import fetch_model
 from prime_megatron.inputs import open_grader, validation_stream
@@ -22,7 +23,6 @@ from prime_megatron.rewards.statistics import print_summary, summarise
 from prime_megatron.rollout.groups import Group, Tokens
 from prime_megatron.rollout.rollouts import sample_validation, start_engine
 from prime_megatron.rollout.sampler import Sampler
-from prime_megatron.runs.metrics import writing
 from prime_megatron.tensors import tensor_specs
 from prime_megatron.text import printable
 from prime_megatron.world import choose_dtype

@@ -4,9 +4,8 @@ from pathlib import Path
 
 from prime_megatron.architecture import Architecture, read_model_config
 from prime_megatron.config.residency import ModelName
-from prime_megatron.errors import UserError
+from prime_megatron.errors import UserError, writing
 from prime_megatron.runs.checkpoints import MANIFEST, Checkpoints, read_manifest
-from prime_megatron.runs.metrics import writing
 from prime_megatron.tensors import tensor_specs
 from prime_megatron.text import printable
 

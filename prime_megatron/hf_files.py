@@ -14,6 +14,7 @@ from prime_megatron.architecture import read_model_config
 from prime_megatron.errors import UserError
 from prime_megatron.hub import SMALL_FILES, check_weight_files, weight_files
 from prime_megatron.tensors import LM_HEAD, Head, TensorSpec
+from prime_megatron.world import dtype_name
 
 MAX_FILE_BYTES = 5 * 10**9
 
@@ -68,7 +69,7 @@ def copy_small_files(source: Path, target: Path, head: Head, dtype: torch.dtype)
         shutil.copyfile(path, target / path.name)
     config = read_model_config(source)
     config.pop("torch_dtype", None)
-    config["dtype"] = str(dtype).removeprefix("torch.")
+    config["dtype"] = dtype_name(dtype)
     if head == "classifier":
         config["architectures"] = [f"{config['model_type'].capitalize()}ForTokenClassification"]
         config |= {"id2label": {"0": "wrong", "1": "correct"}, "label2id": {"wrong": 0, "correct": 1}}

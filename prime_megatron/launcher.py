@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import socket
 import sys
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -26,7 +25,6 @@ def launch(ranks: int, arguments: list[str]) -> int:
         signal.signal(number, _pass_on)
     os.environ[LAUNCHER_PID] = str(os.getpid())
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, available_cores() // ranks)))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
 
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import SignalException

@@ -2,11 +2,9 @@
 
 import hashlib
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,7 +15,7 @@ from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.config import Config
 from prime_megatron.config.residency import ModelName
 from prime_megatron.data.stepwise import LabelledSolution, load_stepwise
-from prime_megatron.data.stream import render_question
+from prime_megatron.data.stream import permutation, render_question
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.driver import StepResult, drive
 from prime_megatron.errors import RunError
@@ -73,7 +71,7 @@ class PrmTrainer:
     def evaluate(self) -> dict[str, float]:
         if not self._validation:
             return {}
-        order = _order(len(self._validation), 0, 0)[: self._config.eval.max_prompts]
+        order = permutation(len(self._validation), 0, 0)[: self._config.eval.max_prompts]
         sequences, rows = self._encode([self._validation[index] for index in sorted(order.tolist())])
         with self._turns("scoring", "reward_model"):
             logits = self._model.infer(sequences, self._budget)
@@ -90,8 +88,9 @@ class PrmTrainer:
 
     def _at(self, position: int) -> LabelledSolution:
         epoch, index = divmod(position, len(self._train))
-        shuffled = self._config.data.shuffle
-        return self._train[int(_order(len(self._train), self._config.run.seed, epoch)[index]) if shuffled else index]
+        if self._config.data.shuffle:
+            index = int(permutation(len(self._train), self._config.run.seed, epoch)[index])
+        return self._train[index]
 
     def _encode(self, solutions: Sequence[LabelledSolution]) -> tuple[Sequences, list[list[bool]]]:
         """As PURE's worker does. Also the labels of the steps that fit, for each row that has any."""
@@ -127,11 +126,6 @@ def train_prm(config: Config) -> None:
         if not run.already_finished:
             run.say(f"A step PRM from {config.model.path}: {len(train)} solutions, and {len(validation)} held out.")
             drive(run, PrmTrainer(run, folder, train, validation))
-
-
-@lru_cache(maxsize=3)
-def _order(size: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(size)  # the legacy generator never changes its stream
 
 
 def _first_error(labels: Sequence[bool]) -> int | None:

@@ -14,14 +14,15 @@ from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.startup import start_runtime
 from prime_megatron.config import Config
 from prime_megatron.config.residency import ModelName
-from prime_megatron.errors import RunError, UserError
+from prime_megatron.errors import RunError, UserError, writing
 from prime_megatron.hf_files import copy_small_files
 from prime_megatron.runs import folder
 from prime_megatron.runs.checkpoints import Checkpoints, Command, LearnerState, Manifest
 from prime_megatron.runs.log import RunLog
-from prime_megatron.runs.metrics import METRICS_FILE, writing
+from prime_megatron.runs.metrics import METRICS_FILE
 from prime_megatron.text import printable
 from prime_megatron.workers.turns import Turns
+from prime_megatron.world import dtype_name
 
 Learners = Mapping[ModelName, Learner]
 
@@ -177,8 +178,7 @@ class Run:
             self.warn(self.step, notice)
         if manifest:
             self.say(f"Continuing from the checkpoint of step {self.step}.", *(f"Changed {line}" for line in changes))
-        runtime = self.runtime
-        dtype = str(runtime.dtype).removeprefix("torch.")
+        runtime, dtype = self.runtime, dtype_name(self.runtime.dtype)
         self.say(f"On {runtime.mesh.describe()}, in {dtype}. Kernels: {runtime.kernels.describe()}.")
         return manifest, False
 

@@ -70,6 +70,11 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
+def dtype_name(dtype: torch.dtype | str) -> str:
+    """As `model.dtype` and Hugging Face's configs write it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def _tune_for_cpu(ranks: int) -> None:
     if platform.libc_ver()[0] != "glibc":
         return

@@ -76,6 +76,14 @@ def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[t
             yield prefix + name, field
 
 
+def by_dotted_key(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from by_dotted_key(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
 def _locate(name: str, folder: Path) -> Path:
     if (path := folder / Path(name).expanduser()).is_file():
         return path

@@ -1,5 +1,6 @@
 """The config's sections, and the checks across them."""
 
+import math
 import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -155,6 +156,23 @@ class Config(Section):
     @property
     def max_length(self) -> int:
         return self.data.max_prompt_length + self.data.max_response_length
+
+    @property
+    def max_prompts_drawn(self) -> int:
+        """In one round of sampling."""
+        factor = 1 if self.algorithm.filter == "none" else self.algorithm.oversample_factor
+        return math.ceil(round(factor * self.data.prompts_per_step, 9))
+
+    def look_ahead(self, needed: int, on_gpu: bool) -> int:
+        """Groups under way beyond the `needed`. A GPU decodes a larger batch almost for free; a CPU does not."""
+        if self.rollout.look_ahead_groups is not None:
+            return self.rollout.look_ahead_groups
+        return 2 * self.data.prompts_per_step if on_gpu else needed // 4
+
+    def needs_old_log_probs(self, prompts: int) -> bool:
+        """With a single update they are that update's own log-probs, unless the reward needs them first."""
+        several_updates = prompts > (self.actor.prompts_per_update or prompts)
+        return several_updates or (self.algorithm.kl_coef > 0 and self.algorithm.kl_in == "reward")
 
     @property
     def needs_reference(self) -> bool:

@@ -30,7 +30,9 @@ class PromptStream:
     def at(self, position: int) -> Prompt | None:
         """None if the prompt there is over-long."""
         epoch, index = divmod(position, len(self))
-        return self._prompt(index if self._seed is None else int(_order(len(self), self._seed, epoch)[index]))
+        if self._seed is not None:
+            index = int(permutation(len(self), self._seed % 2**32, (self._seed >> 32) % 2**32, epoch)[index])
+        return self._prompt(index)
 
     def count_overlong(self) -> tuple[int, int]:
         """(over-long rows, rows looked at): all rows of a small set, and a sample of a large one."""
@@ -73,9 +75,9 @@ def overlong_note(overlong: int, seen: int, rows: int, config: DataConfig) -> st
 
 
 @functools.lru_cache(4)
-def _order(rows: int, seed: int, epoch: int) -> np.ndarray:
+def permutation(rows: int, *seed: int) -> np.ndarray:
     # RandomState's output is frozen across NumPy versions, so a resumed run keeps its order. Generator's is not.
-    return np.random.RandomState([seed % 2**32, (seed >> 32) % 2**32, epoch]).permutation(rows)
+    return np.random.RandomState(seed).permutation(rows)
 
 
 def render_question(question: str, tokenizer: Tokenizer, config: DataConfig) -> str:

@@ -7,6 +7,7 @@ import platform
 import torch
 
 from prime_megatron.doctor.examination import Gather, Verdict
+from prime_megatron.world import dtype_name
 
 # By distribution name: the module, and what does its job when an optional one is absent.
 PACKAGES = {
@@ -38,7 +39,7 @@ def compute(device: torch.device, dtype: torch.dtype) -> Verdict:
     ones = torch.ones(64, 64, device=device, dtype=dtype)
     if not (ones @ ones == 64).all():
         return Verdict("FAILED", f"a matrix product on {device} gave a wrong result")
-    trains = f"trains in {str(dtype).removeprefix('torch.')}"
+    trains = f"trains in {dtype_name(dtype)}"
     if device.type == "cpu":
         build = f"built for CUDA {torch.version.cuda} but sees no GPU" if torch.version.cuda else "built for the CPU"
         detail = f"CPU ({platform.machine()}, {torch.get_num_threads()} threads), {trains}; torch is {build}"

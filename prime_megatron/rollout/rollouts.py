@@ -1,8 +1,7 @@
 """A run's rollouts and evaluations: the engine's choice, waking it, and what to draw."""
 
 import importlib.util
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
@@ -66,7 +65,6 @@ def sample_step(
     sampler: Sampler, stream: PromptStream, start: int, config: Config, stop_ids: frozenset[int]
 ) -> Rollout:
     rollout, wanted = config.rollout, config.data.prompts_per_step
-    filtered = config.algorithm.filter != "none"
     stop_ids = frozenset() if rollout.ignore_eos else stop_ids
     groups: list[Group] = []
     position = start
@@ -74,14 +72,14 @@ def sample_step(
         order = Order(
             prompts=_prompts(stream, count(position)),
             wanted=wanted,
-            limit=math.ceil(round(config.algorithm.oversample_factor * wanted, 9)) if filtered else wanted,
+            limit=config.max_prompts_drawn,
             n=rollout.n,
             sampling=Sampling(
                 config.data.max_response_length, stop_ids, rollout.temperature, rollout.top_p, rollout.top_k
             ),
             seed=f"{config.run.seed}/train",
             judge=partial(judge, config=config.algorithm),
-            look_ahead=_look_ahead(config),
+            look_ahead=partial(config.look_ahead, on_gpu=torch.cuda.is_available()),
         )
         groups += sampler.sample(order)
         position = groups[-1].position + 1
@@ -115,11 +113,3 @@ def sample_validation(sampler: Sampler, stream: PromptStream, config: Config, st
 
 def _prompts(stream: PromptStream, positions: Iterator[int]) -> Iterator[tuple[int, Prompt]]:
     return ((position, prompt) for position in positions if (prompt := stream.at(position)))
-
-
-def _look_ahead(config: Config) -> Callable[[int], int]:
-    """A GPU decodes a larger batch almost for free; a CPU pays for every row."""
-    groups = config.rollout.look_ahead_groups
-    if groups is None and not torch.cuda.is_available():
-        return lambda needed: needed // 4
-    return lambda _: 2 * config.data.prompts_per_step if groups is None else groups

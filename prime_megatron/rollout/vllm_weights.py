@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from prime_megatron.errors import RunError
-
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
+from prime_megatron.tensors import EMBEDDING, LM_HEAD
 
 
 @torch.no_grad()
@@ -21,12 +19,12 @@ def load_weights(model: Any, weights: Iterator[tuple[str, Tensor]], *, tied: boo
     """
     expected = _checkpoint_names(model)
     # vLLM gives a tied model a head of its own when the checkpoint file has one.
-    copy_head = tied and HEAD in expected
+    copy_head = tied and LM_HEAD in expected
     received = set()
 
     def recorded() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
-            for target in (name, HEAD) if copy_head and name == EMBEDDING else (name,):
+            for target in (name, LM_HEAD) if copy_head and name == EMBEDDING else (name,):
                 if target not in expected:
                     raise RunError(f"the trainer sent {target}, which vLLM's {type(model).__name__} does not have")
                 received.add(target)

@@ -6,17 +6,18 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatch
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from prime_megatron.config import Config, dump_config
-from prime_megatron.errors import UserError
+from prime_megatron.config.loading import by_dotted_key
+from prime_megatron.errors import UserError, writing
 from prime_megatron.runs.checkpoints import Checkpoints, Command, Manifest
-from prime_megatron.runs.metrics import METRICS_FILE, OUTCOME_FILE, WARNINGS_FILE, writing
+from prime_megatron.runs.metrics import METRICS_FILE, OUTCOME_FILE, WARNINGS_FILE
 
 STOP_FILE = "STOP"
 FINISHED_FILE = "FINISHED"
@@ -108,7 +109,7 @@ def check_continues(manifest: Manifest, command: Command, config: Config, identi
     """Refuse a changed model, dataset or algorithm. Returns the other changes."""
     if manifest.command != command:
         raise UserError(f"{config.run.dir} holds a run of `{manifest.command}`; choose another run.dir for `{command}`")
-    before, now = dict(_flatten(manifest.config)), dict(_flatten(config.model_dump(mode="json")))
+    before, now = dict(by_dotted_key(manifest.config)), dict(by_dotted_key(config.model_dump(mode="json")))
     changes = {
         key: f"{key}: {before[key]!r} -> {now[key]!r}" for key in before if now.get(key, before[key]) != before[key]
     }
@@ -127,11 +128,3 @@ def check_continues(manifest: Manifest, command: Command, config: Config, identi
 
 def _holds_something(path: Path) -> bool:
     return bool(os.listdir(path)) if os.path.isdir(path) else os.path.lexists(path)
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

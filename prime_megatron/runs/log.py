@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from prime_megatron.config import Config
-from prime_megatron.errors import RunError
+from prime_megatron.errors import RunError, writing
 from prime_megatron.runs import samples
 from prime_megatron.runs.collapse import CollapseDetector
-from prime_megatron.runs.metrics import METRICS_FILE, OUTCOME_FILE, WARNINGS_FILE, Journal, to_record, writing
+from prime_megatron.runs.metrics import METRICS_FILE, OUTCOME_FILE, WARNINGS_FILE, Journal, to_record
 from prime_megatron.runs.progress import Display, Summary, format_duration
 from prime_megatron.runs.report import write_report
 from prime_megatron.runs.trackers import Trackers, require_trackers

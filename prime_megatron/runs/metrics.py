@@ -4,11 +4,10 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from prime_megatron.errors import RunError
+from prime_megatron.errors import writing
 
 METRICS_FILE = "metrics.jsonl"
 WARNINGS_FILE = "warnings.jsonl"
@@ -29,15 +28,6 @@ def to_record(step: int, metrics: Mapping[str, float]) -> Record:
     return {"step": step} | {
         name: finite(value if type(value) is int else float(value)) for name, value in metrics.items() if name != "step"
     }
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn a failed write, such as on a full disk, into an error that names the file."""
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 class Journal:

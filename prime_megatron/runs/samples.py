@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prime_megatron.runs.metrics import writing
+from prime_megatron.errors import writing
 
 SAMPLES_FOLDER = "samples"
 

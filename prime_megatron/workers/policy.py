@@ -22,12 +22,6 @@ class PolicyWorker(LanguageWorker):
     def __init__(self, folder: Path, config: Config, runtime: Runtime, turns: Turns) -> None:
         super().__init__("policy", folder, config, runtime, turns, config.actor)
 
-    def needs_old_log_probs(self, batch: Batch) -> bool:
-        """With a single update they are that update's own log-probs, unless the reward needs them first."""
-        algorithm = self.config.algorithm
-        several_updates = len(batch.prompts) > (self.config.actor.prompts_per_update or len(batch.prompts))
-        return several_updates or (algorithm.kl_coef > 0 and algorithm.kl_in == "reward")
-
     def update(self, batch: Batch, advantages: Tensor, lr: float) -> Metrics:
         with self.turns("policy_update", "policy"):
             parts = batch.parts(self.config.actor.prompts_per_update)

@@ -23,6 +23,7 @@ from prime_megatron.hf_files import WeightReader
 from prime_megatron.hub import fetch_model
 from prime_megatron.kernels.min_form import step_scores
 from prime_megatron.workers.steps import PrmInput, Steps, encode_steps, find_steps, prm_sequences
+from prime_megatron.world import dtype_name
 
 # Logits that give a score of exactly -1.
 _CERTAINLY_WRONG = (100.0, -100.0)
@@ -78,7 +79,7 @@ class ProcessRewardModelWorker:
         config = build_config(
             {
                 "run": {"dir": "."},
-                "model": {"path": str(path), "dtype": str(dtype).removeprefix("torch.")},
+                "model": {"path": str(path), "dtype": dtype_name(dtype)},
                 "parallel": {"tensor": tensor_parallel, "pipeline": pipeline_parallel, "sequence": sequence_parallel},
                 "algorithm": {"name": "pure"},
                 "reward_model": {"path": str(path), **options},

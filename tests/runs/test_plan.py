@@ -98,8 +98,9 @@ def test_state_is_exact_under_data_tensor_and_pipeline_parallelism(models):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="measures the resident set through glibc and /proc")
 def test_the_peak_is_within_a_fifth_of_a_measured_step():
-    command = [sys.executable, ROOT / "benchmarks" / "memory.py", "--only", "17M grpo"]
-    done = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    command = [sys.executable, "-m", "benchmarks.memory", "--only", "17M grpo"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and "| 17M grpo |" in done.stdout, done.stdout + done.stderr
 
 

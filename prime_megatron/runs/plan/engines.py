@@ -57,12 +57,8 @@ def _embedded(job: Job) -> EngineMemory:
 def _running(job: Job) -> tuple[int, int]:
     """The most responses, and prompts, that one rank generates at a time, in training or in evaluation."""
     config = job.config
-    drawn = wanted = config.data.prompts_per_step
-    if config.algorithm.filter != "none":
-        ahead = config.rollout.look_ahead_groups
-        if ahead is None:
-            ahead = 2 * wanted if job.device.is_gpu else wanted // 4
-        drawn = min(wanted + ahead, math.ceil(config.algorithm.oversample_factor * wanted))
+    wanted = config.data.prompts_per_step
+    drawn = min(wanted + config.look_ahead(wanted, job.device.is_gpu), config.max_prompts_drawn)
     orders = [(drawn, config.rollout.n)]
     if config.data.val_files:
         orders.append((config.eval.max_prompts or job.ranks * config.rollout.max_sequences, config.eval.n))

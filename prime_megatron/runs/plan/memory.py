@@ -102,7 +102,7 @@ def _moments(job: Job, stage: int) -> Iterator[tuple[Moment, Usage]]:
         yield "loading", replace(others, activations=own["weights"] * model.trainable)
         yield "loading", replace(others, optimizer=others.optimizer + own["optimizer"])
 
-        if model.name != "policy" or _scores_with_policy(job):
+        if model.name != "policy" or config.needs_old_log_probs(prompts):
             working = Pass(job, model, stage, prompts).inference_bytes()
             yield "scoring", replace(resident("scoring", model.name), activations=working)
         if model.trainable:
@@ -112,13 +112,6 @@ def _moments(job: Job, stage: int) -> Iterator[tuple[Moment, Usage]]:
             if job.replicas > 1 and not job.device.is_gpu:  # gloo reduces a copy of the buffer
                 working = max(working, own["gradients"])
             yield phase, replace(resident(phase, model.name), activations=working)
-
-
-def _scores_with_policy(job: Job) -> bool:
-    """Whether old log-probs take a pass of their own."""
-    config, prompts = job.config, job.config.data.prompts_per_step
-    in_reward = config.algorithm.kl_coef > 0 and config.algorithm.kl_in == "reward"
-    return in_reward or prompts > (config.actor.prompts_per_update or prompts)
 
 
 def _assembled_bytes(job: Job) -> int:

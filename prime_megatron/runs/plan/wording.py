@@ -55,7 +55,7 @@ def _step(config: Config) -> Iterator[str]:
     prompts, responses = data.prompts_per_step, data.prompts_per_step * n
     yield f"Trains on {_count(prompts, 'prompt')} with {n} responses each: {responses:,} responses."
     if config.algorithm.filter != "none":
-        drawn = math.ceil(round(config.algorithm.oversample_factor * prompts, 9))
+        drawn = config.max_prompts_drawn
         yield f"Draws up to {_count(drawn, 'prompt')} ({drawn * n:,} responses) to find those that pass the filter."
     yield (
         f"Has up to {responses * data.max_response_length:,} response tokens ({data.max_response_length:,} each), "

@@ -8,8 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from prime_megatron.errors import UserError
-from prime_megatron.runs.metrics import writing
+from prime_megatron.errors import UserError, writing
 from prime_megatron.runs.report.contents import describe_runs
 from prime_megatron.runs.report.encoding import to_json
 

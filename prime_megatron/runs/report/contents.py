@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from prime_megatron.config.loading import by_dotted_key
 from prime_megatron.errors import UserError
 from prime_megatron.runs.metrics import METRICS_FILE, OUTCOME_FILE, WARNINGS_FILE, Journal
 from prime_megatron.runs.progress import Summary, format_duration
@@ -105,12 +106,8 @@ def _settings(config: str) -> dict[str, str]:
         # Aliases are refused: a resolved config has none, and they can expand without bound.
         if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(config, yaml.SafeLoader)):
             return {}
-        return _flatten(yaml.safe_load(config), "")
+        values = yaml.safe_load(config)
+        settings = by_dotted_key(values) if isinstance(values, dict) else ()
+        return {key: "null" if value is None else str(value) for key, value in settings}
     except (yaml.YAMLError, ValueError, RecursionError):
         return {}  # The page still shows the file's text.
-
-
-def _flatten(value: Any, key: str) -> dict[str, str]:
-    if not isinstance(value, dict):
-        return {key.rstrip("."): "null" if value is None else str(value)} if key else {}
-    return {name: text for part, inner in value.items() for name, text in _flatten(inner, f"{key}{part}.").items()}
