@@ -140,7 +140,7 @@ def _hub_source(name: str) -> Source:
     try:
         import datasets
     except ImportError as error:
-        raise UserError(f"{problem} it needs an extra: `pip install '.[datasets]'` in a clone") from error
+        raise UserError(f"{problem} it needs an extra: `pip install -e '.[datasets]'` in a clone") from error
     try:
         loaded = datasets.load_dataset(parts["path"], parts["subset"], split=parts["split"])
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:

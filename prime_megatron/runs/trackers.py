@@ -82,7 +82,7 @@ def require_trackers(config: Config) -> None:
         if spec is None or spec.origin is None:
             raise UserError(
                 f"tracking.trackers names {name}, which is not installed. "
-                f"Install the extra (`pip install '.[{name}]'` in a clone), or remove it from the list."
+                f"Install the extra (`pip install -e '.[{name}]'` in a clone), or remove it from the list."
             )
 
 

@@ -118,5 +118,5 @@ def test_a_bare_name_is_tried_as_a_dataset(offline_datasets):
 
 def test_a_dataset_needs_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(UserError, match=r"pip install '\.\[datasets\]'"):
+    with pytest.raises(UserError, match=r"pip install -e '\.\[datasets\]'"):
         questions("hf:owner/sums")
