@@ -18,4 +18,3 @@ reward: {math_answer: last_number}
 actor: {lr: 3e-5, max_tokens_per_micro_batch: 1024}
 reward_model: {lr: 2e-5, update: after}
 checkpoint: {keep: 1}
-offload: {gradients: false}
