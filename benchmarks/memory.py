@@ -142,9 +142,9 @@ def measure(config: Config, grader: Grader) -> tuple[dict[str, int], Job]:
     return {phase: max(rank[phase] for rank in ranks) for phase in turns.peaks}, job
 
 
-def compare(folder: Path, cases: list[str]) -> bool:
+def compare(folder: Path, cases: list[str], in_use: bool) -> bool:
     join_world()
-    if not ON_GPU:  # a freed tensor then leaves the resident set at once; a run keeps that memory for the next one
+    if in_use and not ON_GPU:  # a freed tensor then leaves the resident set at once
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
         ctypes.CDLL(None).mallopt(M_MMAP_MAX, 1 << 16)
     within = True
@@ -167,20 +167,22 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)  # set for the ranks that this script starts
     parser.add_argument("--only", choices=(GPU_CASES if ON_GPU else CPU_CASES)[1], help="run just this case")
+    parser.add_argument("--in-use", action="store_true", help="CPU: leave out the freed memory that a run keeps")
     arguments = parser.parse_args()
     cases = {1: [arguments.only]} if arguments.only else GPU_CASES if ON_GPU else CPU_CASES
     if arguments.folder:
-        return not compare(arguments.folder, cases[int(os.environ.get("WORLD_SIZE", 1))])
+        return not compare(arguments.folder, cases[int(os.environ.get("WORLD_SIZE", 1))], arguments.in_use)
     with tempfile.TemporaryDirectory() as name:
         for shape in {"warm-up", *(case.split()[0] for each in cases.values() for case in each)}:
             write_random_model(Path(name) / shape, SHAPES[shape], device="cuda" if ON_GPU else "cpu")
         print(f"MiB, planned / measured, on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}\n")
         print(f"| run | {' | '.join(NAMES.values())} | peak |\n{'| --- ' * (len(NAMES) + 2)}|", flush=True)
-        failed = not compare(Path(name), cases[1])
+        failed = not compare(Path(name), cases[1], arguments.in_use)
         for ranks in cases.keys() - {1}:
             torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
             torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-            failed |= subprocess.call([sys.executable, *torchrun, "-m", "benchmarks.memory", "--folder", name]) != 0
+            script = ["-m", "benchmarks.memory", "--folder", name, *sys.argv[1:]]
+            failed |= subprocess.call([sys.executable, *torchrun, *script]) != 0
     return failed
 
 
