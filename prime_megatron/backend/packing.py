@@ -123,6 +123,8 @@ class Packer:
 
 def _opening(prompts: list[list[int]], pack_tokens: int) -> list[int]:
     """What all prompts start with, such as a system prompt, if that is worth sharing. Each keeps a token of its own."""
+    if len(prompts) < 2:
+        return []
     columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
     common = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
     return common if len(common) * (len(prompts) - 1) >= MIN_SHARE_SAVED * pack_tokens else []

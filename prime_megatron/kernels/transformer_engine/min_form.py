@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from prime_megatron.errors import RunError
+from prime_megatron.kernels.sizes import round_up
 
 _MAX_STEPS = 16384
 
@@ -30,7 +31,7 @@ def softmax_inputs(scores: Tensor, is_step: Tensor, temperature: float) -> tuple
             f"A response has {most} steps; TransformerEngine takes {_MAX_STEPS}. Set kernels.step_weights=auto."
         )
     # Both sides must be multiples of 8. Under 32 columns, the kernel would want more rows than that.
-    height, width = -(-len(scores) // 8) * 8, max(-(-most // 8) * 8, 32)
+    height, width = round_up(len(scores), 8), max(round_up(most, 8), 32)
     masked = is_step.new_ones(height, width)
     masked[: len(scores)] = torch.arange(width, device=scores.device) >= counts[:, None]
     worst = scores.masked_fill(~is_step, 1.0).amin(-1, keepdim=True)
