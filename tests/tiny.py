@@ -7,6 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+EXPERT_FAMILIES = {"qwen3_moe": "Qwen3Moe", "mixtral": "Mixtral"}
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}{% if add_generation_prompt %}={% endif %}"
 
 
@@ -41,8 +42,13 @@ def tiny_model(family="llama", task="CausalLM", seed=0, spread=0.15, **overrides
     }
     if family == "qwen3":
         sizes["head_dim"] = 16
-    config = getattr(transformers, f"{FAMILIES[family]}Config")(**sizes | overrides)
-    model = getattr(transformers, f"{FAMILIES[family]}For{task}")(config)
+    if family == "qwen3_moe":
+        sizes |= {"head_dim": 16, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+    if family == "mixtral":
+        sizes["num_local_experts"] = 4
+    prefix = (FAMILIES | EXPERT_FAMILIES)[family]
+    config = getattr(transformers, f"{prefix}Config")(**sizes | overrides)
+    model = getattr(transformers, f"{prefix}For{task}")(config)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, spread, generator=generator)

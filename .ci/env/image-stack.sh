@@ -23,7 +23,7 @@ find_python() {
 
 uv venv --allow-existing --python "$(find_python)" "$venv"
 uv pip install --python "$venv" --constraints docker/constraints.txt --overrides docker/overrides.txt \
-    --requirements pyproject.toml hypothesis pytest pytest-xdist
+    --requirements pyproject.toml hypothesis peft pytest pytest-xdist
 site=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')
 pwd >"$site/prime_megatron.pth"
 # Every rank of every test imports these. Compiling only what they use is much quicker than compiling everything.

@@ -90,12 +90,14 @@ def _sharded(shard: Shard, block: Tensor) -> ShardedTensor:
 def _collect(learner: Learner, state: str) -> Iterator[tuple[Shard, Tensor]]:
     """The blocks that this rank writes. Data-parallel ranks take turns to put a parameter's ranges together."""
     mesh = learner.model.mesh
-    dp, written = mesh.groups.dp, [0] * mesh.groups.dp.size()
+    loads = {group: [0] * group.size() for group in (mesh.groups.dp_cp, mesh.groups.expt_dp)}
     for shards in _by_parameter(learner.model.shards):
         parameter = shards[0].parameter
-        is_copy = getattr(parameter, "shared", False) or (shards[0].spec.split is None and mesh.groups.tp.rank() > 0)
-        if is_copy or not all(shards[0].shape):
+        is_copy = not getattr(parameter, "tensor_model_parallel", False) and mesh.groups.tp.rank() > 0
+        if is_copy or getattr(parameter, "shared", False) or not all(shards[0].shape):
             continue
+        dp = mesh.replicas_of(parameter)
+        written = loads[dp]
         writer = written.index(min(written))
         written[writer] += parameter.numel()
         if dp.size() == 1:

@@ -18,6 +18,7 @@ from prime_megatron.errors import UserError
 CPU = torch.device("cpu")
 MODULES = (
     "models.gpt.gpt_layer_specs",
+    "transformer.moe.moe_layer",
     "distributed",
     "optimizer",
     "pipeline_parallel.schedules",
@@ -96,6 +97,16 @@ def _redirect_cuda() -> None:
         _get_cuda_rng_state=lambda *_, **__: torch.get_rng_state(),
         _set_cuda_rng_state=lambda state, *_, **__: torch.set_rng_state(state),
     )
+    dispatcher = sys.modules["megatron.core.transformer.moe.token_dispatcher"].MoEAlltoAllTokenDispatcher
+    dispatcher._maybe_dtoh_and_synchronize = _splits_to_numpy
+
+
+def _splits_to_numpy(dispatcher: Any, _: str, tokens_per_expert: torch.Tensor | None = None) -> torch.Tensor | None:
+    """The original waits on a CUDA event, and converts only CUDA tensors."""
+    for name in ("input_splits", "output_splits", "output_splits_tp"):
+        if torch.is_tensor(counts := getattr(dispatcher, name)):
+            setattr(dispatcher, name, counts.numpy())
+    return tokens_per_expert
 
 
 class _TensorsPassForCuda(TorchFunctionMode):

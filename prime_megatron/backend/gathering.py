@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from prime_megatron.backend.mesh import Mesh
-from prime_megatron.backend.shards import Shard, split_width
+from prime_megatron.backend.shards import Shard, expert_owner, split_width
 from prime_megatron.kernels.sizes import round_up
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.tensors import TensorSpec, buckets
@@ -33,21 +33,27 @@ def gather_tensors(
     def block(spec: TensorSpec) -> Tensor:
         return own[spec.name].read(source(own[spec.name].parameter))
 
-    if tp.size() == pp.size() == 1:
+    if tp.size() == pp.size() == 1 and (mesh.groups.ep.size() == 1 or all(spec.expert is None for spec in specs)):
         yield from ((spec.name, block(spec)) for spec in specs)
         return
     stage_of = [stage for stage, layers in enumerate(architecture.layers_per_stage(pp.size())) for _ in range(layers)]
     like = source(shards[0].parameter)
-    by_stage = (groupby(each, lambda spec: stage_of[spec.layer]) for each in buckets(specs))
-    for stage, (*bucket,) in chain.from_iterable(by_stage):
-        shapes = [_block_shape(spec, architecture, tp.size()) for spec in bucket]
+
+    def home(spec: TensorSpec) -> tuple[int, int | None]:
+        return stage_of[spec.layer], expert_owner(spec, architecture, mesh)
+
+    for (stage, owner), (*bucket,) in chain.from_iterable(groupby(each, home) for each in buckets(specs)):
+        tensor_ranks = tp.size() if owner is None else 1
+        shapes = [_block_shape(spec, architecture, tensor_ranks) for spec in bucket]
         sizes = [shape.numel() for shape in shapes]
-        flat = like.new_zeros(round_up(sum(sizes), mesh.neighbours.size() // tp.size()))
-        if stage == pp.rank():
+        flat = like.new_zeros(round_up(sum(sizes), mesh.neighbours.size() // tensor_ranks))
+        if stage == pp.rank() and owner in (None, mesh.groups.ep.rank()):
             for spec, shape, part in zip(bucket, shapes, flat[: sum(sizes)].split(sizes), strict=True):
                 piece = block(spec)
                 part.view(shape)[: len(piece)] = piece  # the vocabulary's last blocks are short
-        flat = _exchange(flat, stage, mesh)
+        if stage == pp.rank() and owner is not None:
+            dist.broadcast(flat, group=mesh.groups.ep, group_src=owner)
+        flat = _exchange(flat, stage, tensor_ranks, mesh)
         for spec, shape, parts in zip(bucket, shapes, flat[:, : sum(sizes)].split(sizes, dim=1), strict=True):
             blocks = [part.view(shape) for part in parts]
             whole = blocks[0] if spec.split is None or len(blocks) == 1 else torch.cat(blocks, spec.split)
@@ -61,9 +67,11 @@ def _block_shape(spec: TensorSpec, architecture: Architecture, ranks: int) -> to
     return torch.Size(shape)
 
 
-def _exchange(flat: Tensor, stage: int, mesh: Mesh) -> Tensor:
+def _exchange(flat: Tensor, stage: int, tensor_ranks: int, mesh: Mesh) -> Tensor:
     """[size] on the ranks of `stage` -> [tensor ranks, size] on all."""
-    tensor_ranks, pp, neighbours = mesh.groups.tp.size(), mesh.groups.pp, mesh.neighbours
+    pp, neighbours = mesh.groups.pp, mesh.neighbours
+    if tensor_ranks == pp.size() == 1:
+        return flat[None]
     copies = neighbours.size() // tensor_ranks
     piece = flat.view(copies, -1)[neighbours.rank() // tensor_ranks]
     if pp.size() > 1:

@@ -12,6 +12,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transfor
 from torch import Tensor, nn
 
 from prime_megatron.backend import cpu_compat
+from prime_megatron.backend.experts import expert_mlp, hand_routing_on
 from prime_megatron.backend.layers import LayerConfig, local_block
 from prime_megatron.backend.mesh import Mesh
 from prime_megatron.distributed.heartbeat import Heartbeat
@@ -49,10 +50,16 @@ def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, traina
     mesh = runtime.mesh
     stages = architecture.layers_per_stage(mesh.groups.pp.size())
     fused = runtime.kernels.layers == "transformer_engine"
+    experts = expert_mlp() if architecture.experts else None
     if fused:
-        spec = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=architecture.qk_norm)
+        assert mesh.groups.cp.size() == 1, "TransformerEngine's layers would need each sequence cut in their own way"
+        spec = get_gpt_layer_with_transformer_engine_spec(
+            num_experts=architecture.experts or None, moe_grouped_gemm=bool(experts), qk_layernorm=architecture.qk_norm
+        )
+        spec.submodules.mlp = experts or spec.submodules.mlp
     else:
-        spec = local_block(stages[mesh.groups.pp.rank()], architecture.qk_norm)
+        spec = local_block(stages[mesh.groups.pp.rank()], architecture.qk_norm, experts)
+    mesh.make_current()
     with cpu_compat.constructing(), warnings.catch_warnings(action="ignore"):
         trunk = Trunk(
             _layer_config(architecture, stages, runtime, trainable),
@@ -65,6 +72,8 @@ def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, traina
             position_embedding_type="rope" if fused else "none",
             pg_collection=mesh.groups,
         )
+    for layer in trunk.decoder.layers if experts else ():
+        layer.register_forward_pre_hook(hand_routing_on, with_kwargs=True)
     if fused:
         trunk.rotary_pos_emb.inv_freq = torch.tensor(architecture.rope_frequencies, device=mesh.device)
     if mesh.is_last_stage and head != "language":
@@ -81,6 +90,16 @@ def _layer_config(architecture: Architecture, stages: list[int], runtime: Runtim
     layout[0].insert(0, "embedding")
     layout[-1].append("loss")
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    experts: dict[str, Any] = {
+        "num_moe_experts": architecture.experts,
+        "moe_ffn_hidden_size": architecture.mlp_size,
+        "moe_router_topk": architecture.experts_per_token,
+        "renormalise_experts": architecture.renormalise_experts,
+        "moe_router_pre_softmax": True,  # for Megatron's own router; its check refuses false with one expert a token
+        "moe_router_load_balancing_type": "none",
+        "expert_model_parallel_size": mesh.groups.ep.size(),
+        "expert_tensor_parallel_size": mesh.groups.expt_tp.size(),
+    }
     return LayerConfig(
         kernels=runtime.kernels,
         num_layers=architecture.layers,
@@ -89,6 +108,7 @@ def _layer_config(architecture: Architecture, stages: list[int], runtime: Runtim
         num_attention_heads=architecture.heads,
         num_query_groups=architecture.kv_heads,
         kv_channels=architecture.head_size,
+        softmax_scale=architecture.attention_scale,
         normalization="RMSNorm",
         layernorm_epsilon=architecture.norm_eps,
         qk_layernorm=architecture.qk_norm,
@@ -105,6 +125,7 @@ def _layer_config(architecture: Architecture, stages: list[int], runtime: Runtim
         perform_initialization=False,
         use_cpu_initialization=mesh.device.type == "cpu",
         tensor_model_parallel_size=mesh.groups.tp.size(),
+        context_parallel_size=mesh.groups.cp.size(),
         sequence_parallel=mesh.sequence_parallel,
         pipeline_model_parallel_size=len(stages),
         pipeline_model_parallel_layout=layout if len(stages) > 1 else None,
@@ -117,5 +138,6 @@ def _layer_config(architecture: Architecture, stages: list[int], runtime: Runtim
         bias_activation_fusion=fused,
         apply_rope_fusion=fused,
         gradient_accumulation_fusion=trainable and runtime.kernels.gradient_accumulation_fusion,
+        **(experts if architecture.experts else {}),
         **(recompute if runtime.recompute_activations else {}),
     )

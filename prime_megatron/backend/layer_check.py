@@ -52,10 +52,10 @@ def check_accumulation(runtime: Runtime) -> str:
 
 
 def compare_passes(runtime: Runtime, reference: Runtime, name: str, switch: str) -> str:
-    """Log-probs and every gradient, for a model with biases and one with query and key norms."""
+    """Log-probs and every gradient, for a model with biases, one with query and key norms, and one with experts."""
     remedy = f"Set {switch} to do without it."
     errors: dict[str, float] = {}
-    for family in ("qwen2", "qwen3"):
+    for family in ("qwen2", "qwen3", *["qwen3_moe"] * (runtime.kernels.experts != "torch")):
         with _model_folder(family, runtime.mesh) as folder:
             expected = _results(_learner(folder, reference))
             with _blamed(name, remedy):
@@ -110,7 +110,10 @@ def check_shortest_packs(runtime: Runtime) -> str:
 @contextmanager
 def _model_folder(family: str, mesh: Mesh) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
-        config = small_config(family, mesh.groups.tp.size(), mesh.groups.pp.size())
+        layout = mesh.layout
+        config = small_config(family, layout.tensor * layout.context, layout.pipeline, layout.expert)
+        if family == "qwen3_moe":  # every token takes every expert, so that rounding cannot change a choice
+            config["num_experts_per_tok"] = config["num_experts"]
         yield write_random_model(Path(scratch) / family, config)
 
 
@@ -149,7 +152,7 @@ def _results(learner: Learner) -> dict[str, Tensor]:
         whole = torch.zeros(parameter.numel(), device=parameter.device)
         if parameter in learner.owned:
             whole[learner.owned[parameter].span] = _own_gradient(learner, parameter)
-        dist.all_reduce(whole, group=learner.model.mesh.groups.dp)
+        dist.all_reduce(whole, group=learner.model.mesh.replicas_of(parameter))
         results[f"gradient of {shard.spec.name}"] = shard.read(whole.view(parameter.shape))
     return results
 

@@ -3,6 +3,7 @@
 Megatron's own local modules refuse sequence parallelism and packed sequences.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, all_to_all
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
@@ -26,6 +28,19 @@ from prime_megatron.kernels.elementwise import rms_norm, rotate, swiglu
 @dataclass
 class LayerConfig(TransformerConfig):
     kernels: Kernels = field(default_factory=Kernels)
+    renormalise_experts: bool = False
+
+
+@dataclass(frozen=True)
+class Routing:
+    """For the routers, of the tokens that this rank has between the layers."""
+
+    replayed: Tensor | None
+    """[T, layers, experts per token]: each expert's number plus 1, or 0 to let the router choose."""
+    counted: Tensor
+    """[T]"""
+    load: Tensor
+    """[layers, experts]: the routers write here how many counted tokens each expert gets."""
 
 
 @dataclass
@@ -35,6 +50,7 @@ class PackLayout(PackedSeqParams):
     segments: Segments | None = None
     cos: Tensor | None = None
     sin: Tensor | None = None
+    routing: Routing | None = None
 
 
 class RMSNorm(torch.nn.Module):
@@ -59,12 +75,22 @@ class SwiGLU(torch.nn.Module):
 
 
 class PackedAttention(torch.nn.Module):
-    def __init__(self, config: LayerConfig, **_: Any) -> None:
+    def __init__(self, config: LayerConfig, pg_collection: ProcessGroupCollection, **_: Any) -> None:
         super().__init__()
-        self.scale, self.kernels = config.kv_channels**-0.5, config.kernels
+        self.scale, self.kernels, self.context_group = config.softmax_scale, config.kernels, pg_collection.cp
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, packed_seq_params: PackLayout, **_: Any) -> Tensor:
-        layout = packed_seq_params
+        """Context parallelism trades a share of the tokens for a share of the heads, and back (Ulysses)."""
+        group = self.context_group
+        if (ranks := group.size()) == 1:
+            return self._attend(q, k, v, packed_seq_params)
+        if (copies := ranks // math.gcd(ranks, k.shape[1])) > 1:
+            k, v = (x.repeat_interleave(copies, 1) for x in (k, v))
+        q, k, v = (all_to_all(group, x.unflatten(1, (ranks, -1)).transpose(0, 1).flatten(0, 1)) for x in (q, k, v))
+        mixed = all_to_all(group, self._attend(q, k, v, packed_seq_params))
+        return mixed.unflatten(0, (ranks, -1)).transpose(0, 1).flatten(1, 2)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, layout: PackLayout) -> Tensor:
         assert layout.segments is not None and layout.cos is not None and layout.sin is not None
         q, k = (rotate(x, layout.cos, layout.sin, backend=self.kernels.elementwise) for x in (q, k))
         size = q.shape[-1]
@@ -74,7 +100,7 @@ class PackedAttention(torch.nn.Module):
         return mixed[..., :size] if spare else mixed
 
 
-def local_block(layers: int, qk_norm: bool) -> TransformerBlockSubmodules:
+def local_block(layers: int, qk_norm: bool, experts: Any = None) -> TransformerBlockSubmodules:
     attention = SelfAttentionSubmodules(
         linear_qkv=ColumnParallelLinear,
         core_attention=PackedAttention,
@@ -88,7 +114,7 @@ def local_block(layers: int, qk_norm: bool) -> TransformerBlockSubmodules:
         self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
         self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=RMSNorm,
-        mlp=ModuleSpec(MLP, submodules=mlp),
+        mlp=experts or ModuleSpec(MLP, submodules=mlp),
         mlp_bda=get_bias_dropout_add,
     )
     return TransformerBlockSubmodules([ModuleSpec(TransformerLayer, submodules=layer)] * layers, layer_norm=RMSNorm)

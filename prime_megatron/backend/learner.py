@@ -57,11 +57,13 @@ class Learner:
         self.updates = 0
         """Adam's step count."""
         groups, dtype = model.mesh.groups, model.runtime.dtype
+        replicated = any(model.mesh.replicas_of(shard.parameter).size() > 1 for shard in model.shards)
+        model.mesh.make_current()
         with cpu_compat.constructing(), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-            self._ddp = (DistributedDataParallel if groups.dp.size() > 1 else _SingleReplica)(
+            self._ddp = (DistributedDataParallel if replicated else _SingleReplica)(
                 model.trunk.config,
                 DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True),
-                model.trunk,
+                model.module,
                 pg_collection=groups,
             )
         with cpu_compat.constructing(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -75,18 +77,20 @@ class Learner:
                 params_dtype=dtype,
                 use_distributed_optimizer=True,
             )
-            (self._optimizer,) = get_megatron_optimizer(
+            self._optimizer = get_megatron_optimizer(
                 settings, [self._ddp], use_gloo_process_groups=False, pg_collection=groups
-            ).chained_optimizers
-        # TransformerEngine's or Apex's FusedAdam when installed, else torch's. None on a rank that owns nothing.
-        self._adam = self._optimizer.optimizer
-        self._groups = self._adam.param_groups if self._adam else []
+            )
+        # Expert parallelism adds a second one. Each holds an Adam, unless this rank owns nothing of its parameters:
+        # TransformerEngine's or Apex's FusedAdam when installed, else torch's.
+        self._parts = self._optimizer.chained_optimizers
+        adams = [part.optimizer for part in self._parts if part.optimizer]
+        self._groups = [(adam, group) for adam in adams for group in adam.param_groups]
         self.owned = dict(self._create_state())
         self.set_updates(0)
 
     @property
     def gradient_buffers(self) -> list[Tensor]:
-        return [buffer.grad_data for buffer in self._ddp.buffers]
+        return [buffer.grad_data for buffer in (*self._ddp.buffers, *self._ddp.expert_parallel_buffers)]
 
     @property
     def optimizer_tensors(self) -> list[Tensor]:
@@ -109,6 +113,7 @@ class Learner:
     @torch.no_grad()
     def step(self, loss: float, lr: float, decay: bool = True) -> float:
         """Clip and apply the gradient, and return its norm. All ranks skip an update that is not finite."""
+        self.model.mesh.make_current()
         self._optimizer.prepare_grads()
         norm = float(self._optimizer.get_grad_norm())
         if not math.isfinite(norm + loss):
@@ -121,7 +126,7 @@ class Learner:
                 )
             return norm
         self.skipped_in_a_row = 0
-        for group in self._groups:
+        for _, group in self._groups:
             # Only Megatron's scheduler applies wd_mult, which is what exempts norms and biases.
             group.update(lr=lr, weight_decay=self.config.weight_decay * group["wd_mult"] * decay)
             if norm > self.config.grad_clip and group["params"]:
@@ -132,11 +137,11 @@ class Learner:
 
     def set_updates(self, updates: int) -> None:
         self.updates = updates
-        for group in self._groups:
-            if isinstance(self._adam, torch.optim.AdamW):
+        for adam, group in self._groups:
+            if isinstance(adam, torch.optim.AdamW):
                 group["fused"] = True
                 for main in group["params"]:
-                    self._adam.state[main]["step"] = torch.tensor(float(updates), device=main.device)
+                    adam.state[main]["step"] = torch.tensor(float(updates), device=main.device)
             else:
                 group["step"] = updates
 
@@ -149,16 +154,16 @@ class Learner:
     @torch.no_grad()
     def publish_weights(self) -> None:
         """Make the model's weights those of the master copy."""
-        self._optimizer._copy_main_params_to_model_params()
+        for part in self._parts:
+            part._copy_main_params_to_model_params()
         self._ddp.start_param_sync(force_sync=True)
 
     def _create_state(self) -> Iterator[tuple[Parameter, OwnedRange]]:
         """Now, not in the first update: it has to be there to be loaded into, and to be offloaded."""
-        if not self._adam:
-            return
-        for parameter, (group, order) in self._optimizer.model_param_group_index_map.items():
-            main = self._groups[group]["params"][order]
-            moments = {name: torch.zeros_like(main) for name in MOMENTS}
-            self._adam.state[main].update(moments)
-            span = self._optimizer._get_model_param_range_map(parameter)["param"]
-            yield parameter, OwnedRange(slice(span.start, span.end), {"weights": main.detach(), **moments})
+        for part in (part for part in self._parts if part.optimizer):
+            for parameter, (group, order) in part.model_param_group_index_map.items():
+                main = part.optimizer.param_groups[group]["params"][order]
+                moments = {name: torch.zeros_like(main) for name in MOMENTS}
+                part.optimizer.state[main].update(moments)
+                span = part._get_model_param_range_map(parameter)["param"]
+                yield parameter, OwnedRange(slice(span.start, span.end), {"weights": main.detach(), **moments})

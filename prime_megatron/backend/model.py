@@ -1,7 +1,7 @@
 """A model spread over the mesh, and passes through it on Megatron's pipeline schedules."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,19 +9,23 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
+from torch.nn import Parameter
 
 from prime_megatron.backend.gathering import gather_tensors
 from prime_megatron.backend.gpt import Runtime, build_trunk
-from prime_megatron.backend.layers import PackLayout
+from prime_megatron.backend.layers import PackLayout, Routing
 from prime_megatron.backend.packing import Budget, Pack, Packer, Sequences
-from prime_megatron.backend.shards import find_shards
+from prime_megatron.backend.shards import find_shards, shared_out
+from prime_megatron.distributed.world import gather
 from prime_megatron.kernels.attention import Segments
+from prime_megatron.kernels.choice import Kernels
 from prime_megatron.kernels.log_probs import token_log_probs
+from prime_megatron.kernels.selfcheck import check_kernels
 from prime_megatron.models.files import WeightReader, write_model
+from prime_megatron.models.tensors import Adapter
 
 # A pack's outputs [reads, 2] to its share of the loss. Shares are summed over packs and ranks, never averaged.
 Loss = Callable[[Tensor, Pack], Tensor]
@@ -39,15 +43,22 @@ class NextTokens:
 class Model:
     """With `classify`, the head gives two logits; a language model then gets a new head that starts at 0."""
 
+    adapter: Adapter | None = None
+
     def __init__(self, folder: Path, runtime: Runtime, *, trainable: bool, classify: bool = False) -> None:
         self.folder, self.runtime, self.mesh = folder, runtime, runtime.mesh
         reader = WeightReader(folder, "language" if not classify else "new_prm" if trainable else "prm")
-        self.head, self.specs, self.config_changes = reader.head, reader.specs, reader.config_changes
+        self.head, self.config_changes = reader.head, reader.config_changes
+        self.specs = shared_out(reader.specs, self.mesh)
         self.architecture = architecture = reader.architecture
         groups = self.mesh.groups
-        architecture.check_layout(groups.tp.size(), groups.pp.size())
+        architecture.check_layout(self.mesh.layout)
+        if architecture.experts:
+            check_kernels(Kernels(experts=runtime.kernels.experts), self.mesh.device, runtime.dtype)
 
         self.trunk = build_trunk(architecture, self.head, runtime, trainable)
+        self.module: torch.nn.Module = self.trunk
+        """What a learner trains. `specs` and `shards` describe its parameters."""
         self.shards = find_shards(self.trunk, architecture, self.specs, self.mesh)
         for parameter in self.trunk.parameters():
             parameter.detach().zero_()
@@ -56,24 +67,32 @@ class Model:
                 shard.write(shard.parameter.detach(), reader.read(shard.spec.name, shard.block))
             self.runtime.heartbeat.beat()
 
-        layer_size = sum(spec.size for spec in self.specs if spec.name.startswith("model.layers.0."))
+        layer = [spec for spec in self.specs if spec.name.startswith("model.layers.0.")]
+        active_size = sum(spec.size for spec in layer if (spec.expert or 0) < (architecture.experts_per_token or 1))
         self._packer = Packer(
             ranks=groups.dp.size(),
             rank=groups.dp.rank(),
-            multiple=groups.tp.size() if self.mesh.sequence_parallel else 1,
+            multiple=groups.cp.size() * (groups.tp.size() if self.mesh.sequence_parallel else 1),
             share_prompts=runtime.share_prompts and runtime.kernels.layers == "local",
-            attention_break_even=layer_size / (architecture.heads * architecture.head_size),
+            attention_break_even=active_size / (architecture.heads * architecture.head_size),
         )
+        if architecture.experts and groups.ep.size() > 1:  # every pack is an all-to-all among data-parallel ranks
+            self._packer = replace(self._packer, even_out=lambda count: max(gather(count)))
+        self.expert_load = torch.zeros(architecture.layers, architecture.experts, dtype=torch.long)
+        """How many of the last pass's body tokens each expert got."""
         self._frequencies = torch.tensor(architecture.rope_frequencies, device=self.mesh.device)
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def own_parameters(self) -> list[Parameter]:
+        return list(self.module.parameters())
+
+    def tensors(self, source: Callable[[Parameter], Tensor] = Parameter.detach) -> Iterator[tuple[str, Tensor]]:
         """The whole weights under their Hugging Face names. Every rank must drain this."""
-        for item in gather_tensors(self.shards, self.specs, self.architecture, self.mesh):
+        for item in gather_tensors(self.shards, self.specs, self.architecture, self.mesh, source):
             self.runtime.heartbeat.beat()
             yield item
 
-    def export(self, target: Path) -> None:
-        tensors = self.tensors()
+    def export(self, target: Path, tensors: Iterator[tuple[str, Tensor]] | None = None) -> None:
+        tensors = tensors or self.tensors()
         if self.mesh.rank == 0:
             write_model(target, self.folder, self.head, self.specs, tensors, self.runtime.dtype, self.config_changes)
         for _ in tensors:
@@ -101,6 +120,8 @@ class Model:
         outputs = torch.zeros(sequences.output_offsets[-1], 2, device=mesh.device)
         forward_only = not torch.is_grad_enabled()
         no_tokens = torch.zeros((), dtype=torch.int, device=mesh.device)
+        loads: list[Tensor] = []
+        mesh.make_current()
 
         def forward_step(packs: Iterator[Pack], module: torch.nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
             pack = next(packs)
@@ -112,12 +133,16 @@ class Model:
                     share = loss(values, pack) if loss else values.new_zeros(())
                 if loss and forward_only:
                     share.backward()
-                if groups.tp.rank() == 0:
+                if groups.tp.rank() == groups.cp.rank() == 0:
                     outputs[pack.slots.to(mesh.device)] = values.detach()
                 return share, no_tokens, None
 
-            token_ids = pack.token_ids.to(mesh.device)[None]
-            return module(token_ids, None, None, packed_seq_params=self._layout(pack)), finish
+            layout = self._layout(pack)
+            if self.architecture.experts:
+                layout.routing = self._routing(pack, sequences)
+                loads.append(layout.routing.load)
+            token_ids = pack.token_ids.chunk(groups.cp.size())[groups.cp.rank()].to(mesh.device)
+            return module(token_ids[None], None, None, packed_seq_params=layout), finish
 
         count, packs = self._packer.pack(sequences, budget)
         pipelined = groups.pp.size() > 1
@@ -139,18 +164,47 @@ class Model:
         )
         if mesh.size > 1:
             dist.all_reduce(outputs)  # exact: one rank wrote each entry
+        if loads:
+            dist.all_reduce(load := torch.stack(loads).sum(0))
+            self.expert_load = load.cpu()
         return outputs.cpu()
 
-    def _layout(self, pack: Pack) -> PackedSeqParams:
+    def _layout(self, pack: Pack) -> PackLayout:
         device = self.mesh.device
         segments = Segments.build(pack.segment_lengths, pack.prefixes, device)
         if self.runtime.kernels.layers == "transformer_engine":
             starts, longest = segments.offsets[0], max(pack.segment_lengths)
-            return PackedSeqParams("thd", starts, starts, max_seqlen_q=longest, max_seqlen_kv=longest)
+            return PackLayout("thd", starts, starts, max_seqlen_q=longest, max_seqlen_kv=longest)
         angles = pack.positions.to(device)[:, None] * self._frequencies
         return PackLayout("thd", segments=segments, cos=angles.cos(), sin=angles.sin())
 
+    def _routing(self, pack: Pack, sequences: Sequences) -> Routing:
+        """Only bodies are counted and replayed: how often a prompt is in the packs depends on the layout."""
+        groups, device, shape = self.mesh.groups, self.mesh.device, self.architecture
+        share = len(pack.token_ids) // (groups.cp.size() * groups.tp.size())
+        start = (groups.cp.rank() * groups.tp.size() + groups.tp.rank()) * share
+
+        def own(values: Tensor) -> Tensor:
+            whole = values.new_zeros(len(pack.token_ids), *values.shape[1:]).index_copy_(0, pack.in_bodies, values)
+            return whole[start : start + share].to(device)
+
+        replayed = None
+        if sequences.experts is not None and pack.rows:
+            replayed = own(torch.cat([sequences.experts[row] for row in pack.rows])).unflatten(1, (shape.layers, -1))
+        counted = own(torch.ones_like(pack.in_bodies, dtype=torch.bool))
+        return Routing(replayed, counted, torch.zeros_like(self.expert_load, device=device))
+
     def _head(self, hidden: Tensor, pack: Pack, next_tokens: NextTokens | None) -> Tensor:
+        """Each context rank computes its own tokens' outputs, and gets all. So a loss always sees whole rows."""
+        if (group := self.mesh.groups.cp).size() == 1:
+            return self._read(hidden, pack.read_at, pack.slots, next_tokens)
+        share = len(pack.token_ids) // group.size()
+        own = (pack.read_at // share == group.rank()).nonzero()[:, 0]
+        values = self._read(hidden, pack.read_at[own] % share, pack.slots[own], next_tokens)
+        placed = values.new_zeros(len(pack.slots), 2).index_copy(0, own.to(values.device), values)
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(placed, group)
+
+    def _read(self, hidden: Tensor, read_at: Tensor, slots: Tensor, next_tokens: NextTokens | None) -> Tensor:
         device, tp = self.mesh.device, self.mesh.groups.tp
         # A language head is split over the ranks, so each has a part of the hidden states' gradient.
         split = next_tokens is not None
@@ -158,13 +212,13 @@ class Model:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, split, group=tp)
         elif split:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=tp)
-        hidden = F.embedding(pack.read_at.to(device), hidden.squeeze(1))
+        hidden = F.embedding(read_at.to(device), hidden.squeeze(1))
         if next_tokens is None:
             return self.trunk.output_layer(hidden).float()
         log_probs, entropy = token_log_probs(
             hidden,
             self.trunk.vocabulary_weight,
-            next_tokens.targets[pack.slots].to(device, torch.long),
+            next_tokens.targets[slots].to(device, torch.long),
             vocab_size=self.architecture.vocab_size,
             temperature=next_tokens.temperature,
             group=tp if tp.size() > 1 else None,

@@ -1,6 +1,6 @@
 """Lays sequences out in packs, without padding. Only this file knows where a token lies."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby, takewhile
@@ -26,6 +26,8 @@ class Sequences:
     bodies: list[Tensor]
     reads: list[Tensor] | None = None
     """Positions within each body. None: the prompt's last token and the whole body, which predict a response."""
+    experts: list[Tensor] | None = None
+    """To replay, for each body: [tokens, layers * experts per token], as `Routing` takes them."""
 
     @cached_property
     def output_offsets(self) -> list[int]:
@@ -54,6 +56,8 @@ class Pack:
     """Where those outputs belong among all outputs."""
     rows: list[int]
     read_counts: list[int]
+    in_bodies: Tensor
+    """Where the rows' bodies lie, token by token."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +65,11 @@ class Packer:
     ranks: int
     rank: int
     multiple: int
-    """Sequence parallelism splits a pack evenly, so a few filler tokens may follow the last row."""
+    """Sequence and context parallelism split a pack evenly, so a few filler tokens may follow the last row."""
     share_prompts: bool
     attention_break_even: float
+    even_out: Callable[[int], int] = lambda count: count
+    """From this rank's number of packs to the number that it has to run."""
 
     def pack(self, sequences: Sequences, budget: Budget) -> tuple[int, Iterator[Pack]]:
         """How many packs this rank has, and the packs. With no rows it gets an empty one, to join the collectives."""
@@ -75,12 +81,12 @@ class Packer:
             plan = [rows[at : at + budget.rows] for at in range(0, len(rows), budget.rows)][self.rank :: self.ranks]
         else:
             plan = plan_packs(rows, self.ranks, self.rank, budget.max_tokens, self.attention_break_even)
-        plan = plan or [[]]
+        plan += [[]] * (self.even_out(max(len(plan), 1)) - len(plan))
         return len(plan), (self._lay_out(sequences, rows) for rows in plan)
 
     def _lay_out(self, sequences: Sequences, rows: list[PackRow]) -> Pack:
         nothing = torch.empty(0, dtype=torch.long)
-        tokens, positions, read_at, slots = [], [], [nothing], [nothing]
+        tokens, positions, read_at, slots, in_bodies = [], [], [nothing], [nothing], [nothing]
         lengths: list[int] = []
         prefixes: list[tuple[int, int]] = []
         end = 0
@@ -106,8 +112,9 @@ class Packer:
             last_of_prompt = torch.tensor([end - 1])
             for index in group:
                 start, _ = add(sequences.bodies[index], len(prompt), prefix if len(group) > 1 else None)
+                in_bodies.append(torch.arange(start, end))
                 if sequences.reads is None:
-                    read_at += [last_of_prompt, torch.arange(start, end)]
+                    read_at += [last_of_prompt, in_bodies[-1]]
                 else:
                     read_at.append(start + sequences.reads[index])
                 slots.append(torch.arange(*sequences.output_offsets[index : index + 2]))
@@ -122,6 +129,7 @@ class Packer:
             slots=torch.cat(slots),
             rows=[row.index for row in rows],
             read_counts=[len(own) for own in slots[1:]],
+            in_bodies=torch.cat(in_bodies),
         )
 
 

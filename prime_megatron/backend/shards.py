@@ -1,7 +1,7 @@
 """Where each Hugging Face tensor lives among this rank's Megatron parameters."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -41,27 +41,48 @@ class Shard:
         view.copy_(block.view(view.shape))
 
 
+def shared_out(specs: list[TensorSpec], mesh: Mesh) -> list[TensorSpec]:
+    """Under expert parallelism, tensor parallelism does not split an expert."""
+    whole = mesh.groups.ep.size() > 1
+    return [replace(spec, split=None) if whole and spec.expert is not None else spec for spec in specs]
+
+
+def expert_owner(spec: TensorSpec, architecture: Architecture, mesh: Mesh) -> int | None:
+    """The expert-parallel rank that has this tensor, unless all do."""
+    ranks = mesh.groups.ep.size()
+    return None if spec.expert is None or ranks == 1 else spec.expert * ranks // architecture.experts
+
+
 def find_shards(trunk: Trunk, architecture: Architecture, specs: list[TensorSpec], mesh: Mesh) -> list[Shard]:
-    """Also marks which parameters are split, which Megatron does only when it initialises them itself."""
     by_name = {spec.name: spec for spec in specs}
-    shards = []
+    shards: list[Shard] = []
     for name, parameter in trunk.named_parameters():
         names = _source_names(trunk, architecture, name)
         if names[0] not in by_name:
             assert name.endswith(".bias"), name
             parameter.requires_grad_(False).zero_()
             continue
-        sources = [by_name[name] for name in names]
-        parameter.tensor_model_parallel = sources[0].split is not None
-        blocks = [_block(spec, architecture, mesh) for spec in sources]
-        # Megatron interleaves q, k and v by KV head. The other fused tensors lie one after another.
-        repeats = architecture.kv_heads // mesh.groups.tp.size() if "linear_qkv" in name and len(names) > 1 else 1
-        start = 0
-        for spec, block in zip(sources, blocks, strict=True):
-            rows = (block[0].stop - block[0].start) // repeats
-            shards.append(Shard(spec, block, parameter, _rows_of_each(repeats, start, rows)))
-            start += rows
+        interleaved = "linear_qkv" in name and len(names) > 1
+        shards += fused_shards(parameter, [by_name[name] for name in names], interleaved, architecture, mesh)
     return shards
+
+
+def fused_shards(
+    parameter: Parameter, specs: list[TensorSpec], interleaved: bool, architecture: Architecture, mesh: Mesh
+) -> Iterator[Shard]:
+    """Megatron interleaves q, k and v by KV head. Other fused tensors lie one after another.
+
+    Also marks whether tensor ranks differ in the parameter, which Megatron does only when it initialises it itself.
+    """
+    differs = specs[0].split is not None or specs[0].expert is not None
+    parameter.tensor_model_parallel = differs  # type: ignore[attr-defined]
+    repeats, start = architecture.kv_heads // mesh.groups.tp.size() if interleaved else 1, 0
+    for spec in specs:
+        if expert_owner(spec, architecture, mesh) in (None, mesh.groups.ep.rank()):
+            block = _block(spec, architecture, mesh)
+            rows = (block[0].stop - block[0].start) // repeats
+            yield Shard(spec, block, parameter, _rows_of_each(repeats, start, rows))
+            start += rows
 
 
 def _rows_of_each(repeats: int, start: int, rows: int) -> Callable[[Tensor], Tensor]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from dataclasses import replace
 
 import torch
 
@@ -31,8 +32,9 @@ def start_runtime(parallel: ParallelConfig, model: ModelConfig, config: KernelsC
         # It asks cuBLAS for TF32, whose rounding is as large as float32's limit on the log-prob gap.
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     runtime = Runtime(mesh, dtype, kernels, config.share_prompts, model.recompute_activations)
-    check_kernels(kernels, mesh.device, dtype)
-    check_layers(runtime)
+    dense = replace(kernels, experts="torch")  # a model with experts checks that kernel as it loads
+    check_kernels(dense, mesh.device, dtype)
+    check_layers(replace(runtime, kernels=dense))
     return runtime
 
 

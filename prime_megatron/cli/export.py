@@ -7,7 +7,7 @@ from prime_megatron.config.residency import ModelName
 from prime_megatron.errors import UserError, writing
 from prime_megatron.models.architecture import Architecture, read_model_config
 from prime_megatron.models.prm_format import format_record
-from prime_megatron.models.tensors import tensor_specs
+from prime_megatron.models.tensors import adapter_specs, tensor_specs
 from prime_megatron.runs.checkpoints import MANIFEST, Checkpoints, Damaged, read_manifest
 from prime_megatron.runs.integrity import find_damage
 from prime_megatron.support.text import printable
@@ -40,13 +40,17 @@ def export(source: Path, out: Path, model: ModelName | None = None) -> None:
 
     import torch
 
+    from prime_megatron.models.adapters import write_adapter
     from prime_megatron.models.files import write_model
-    from prime_megatron.runs.weights import read_weights
+    from prime_megatron.runs.weights import read_stored, read_weights
 
     files, head = folder / model / "files", manifest.learners[model].head
-    specs = tensor_specs(Architecture.from_folder(files), head)
+    shape = Architecture.from_folder(files)
+    specs = tensor_specs(shape, head)
     dtype = getattr(torch, read_model_config(files)["dtype"])
     changes = format_record(manifest.config["reward_model"]) if manifest.command == "train-prm" else {}
     with writing(out):
         write_model(out.resolve(), files, head, specs, read_weights(folder / model, specs), dtype, changes)
+        if adapter := manifest.learners[model].adapter:
+            write_adapter(out, adapter, shape, read_stored(folder / model, adapter_specs(shape, adapter.rank)), dtype)
     print(printable(f"Wrote the {model.replace('_', ' ')} of step {manifest.step} to {out}."))

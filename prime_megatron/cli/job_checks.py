@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from prime_megatron.cli.preflight import check_settings, check_shapes, models_read
+from prime_megatron.cli.preflight import check_settings, check_shapes, models_read, shape_of
 from prime_megatron.config import Config
 from prime_megatron.config.schema import check_vllm_temperature
 from prime_megatron.config.unused import unused_key_warnings
@@ -12,7 +12,7 @@ from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.demonstrations import Demonstrations
 from prime_megatron.data.stepwise import load_stepwise
 from prime_megatron.errors import NotFetched, UserError
-from prime_megatron.models.architecture import Architecture
+from prime_megatron.models.architecture import read_model_config
 from prime_megatron.models.hub import fetch_model, offline, why_not_fetched
 from prime_megatron.plan import memory_problem
 from prime_megatron.plan.shapes import SHAPES
@@ -40,12 +40,12 @@ def check_job(config: Config, command: str, *, download: bool, gpu: str, ignore_
     shapes = {}
     for key, name in models_read(config, command).items():
         try:
-            shapes[key] = Architecture.from_folder(fetch_model(name, weights=False))
+            shapes[key] = shape_of(config, key, read_model_config(fetch_model(name, weights=False)))
         except NotFetched:
             if download:
                 raise
             if name in SHAPES:
-                shapes[key] = Architecture.from_config(SHAPES[name])
+                shapes[key] = shape_of(config, key, SHAPES[name])
             else:
                 yield f"Not checked: whether {name} is supported, and fits the layout and the GPUs."
     check_shapes(config, command, ranks, shapes)

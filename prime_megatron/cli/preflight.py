@@ -8,8 +8,9 @@ from prime_megatron.config import Config, load_config
 from prime_megatron.config.hooks import ARGUMENTS, advantages_of, load_hook
 from prime_megatron.config.loading import presets
 from prime_megatron.errors import UserError
-from prime_megatron.models.architecture import Architecture
+from prime_megatron.models.architecture import Architecture, read_model_config
 from prime_megatron.models.hub import fetch_model
+from prime_megatron.models.overrides import overridden_config
 from prime_megatron.runs.checkpoints import MANIFEST, Checkpoints, named_checkpoint, read_manifest
 from prime_megatron.runs.trackers import require_trackers
 from prime_megatron.support.user_code import file_of
@@ -54,10 +55,14 @@ def _policy_in(name: str) -> str:
 def check_before_start(config: Config, command: str, ranks: int) -> None:
     check_settings(config, command)
     shapes = {
-        key: Architecture.from_folder(fetch_model(name, weights=False))
+        key: shape_of(config, key, read_model_config(fetch_model(name, weights=False)))
         for key, name in models_read(config, command).items()
     }
     check_shapes(config, command, ranks, shapes)
+
+
+def shape_of(config: Config, key: str, values: dict[str, Any]) -> Architecture:
+    return Architecture.from_config(overridden_config(values, config.overrides_of(key)))
 
 
 def models_read(config: Config, command: str) -> dict[str, str]:
@@ -72,6 +77,13 @@ def check_settings(config: Config, command: str) -> None:
         raise UserError(f"data.{files} is required for `{command}`")
     if command == "score" and not config.reward_model.path:
         raise UserError("reward_model.path is required for `score`")
+    if command == "train-prm" and config.lora.rank:
+        raise UserError("`train-prm` does not support LoRA; set lora.rank=0")
+    if command == "train" and config.reward_model.parallel and config.reward_model_kind in ("implicit", "teacher"):
+        raise UserError(
+            f"reward_model.parallel is for a step PRM. Under {config.algorithm.name} the reward model is compared with "
+            "another model token by token, and has to round as that one does; set reward_model.parallel=null"
+        )
     require_trackers(config.tracking)
     if command in ("train", "eval") and (file := file_of(config.reward.function or "")) and not file.is_file():
         raise UserError(f"reward.function: there is no file {file}")
@@ -90,11 +102,18 @@ def check_own_code(config: Config) -> None:
 def check_shapes(config: Config, command: str, ranks: int, shapes: Mapping[str, Architecture]) -> None:
     """`shapes` holds the models by their config keys. One that is not known yet may be left out."""
     if command != "eval":
-        for shape in shapes.values():
-            shape.check_layout(config.parallel.tensor, config.parallel.pipeline)
-        config.parallel.data_parallel_size(
-            config.rollout.training_ranks(ranks) if command in ("train", "doctor") else ranks
-        )
+        ranks = config.rollout.training_ranks(ranks) if command in ("train", "doctor") else ranks
+        keys = models_read(config, command)
+        for key in keys:
+            layout, section = config.layout_of(key)
+            if key in shapes:
+                shapes[key].check_layout(layout, section)
+            layout.data_parallel_size(ranks, section)
+            sharing = [shapes.get(other) for other in keys if config.layout_of(other)[1] == section]
+            if layout.expert > 1 and command != "score" and all(shape and not shape.experts for shape in sharing):
+                raise UserError(
+                    f"{section}.expert={layout.expert} needs a model with experts, and {keys[key]} is dense"
+                )
     policy = shapes.get("model.path")
     if policy and command != "train-prm":
         policy.check_length(config.max_length)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from prime_megatron.config.hooks import or_own
+from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.config.reward import OverlongBufferConfig
 from prime_megatron.config.section import Section
 from prime_megatron.recipes import ESTIMATORS, RECIPES
@@ -122,6 +123,8 @@ class RewardModelConfig(OptimizerConfig):
     """PRIME and `score`: the model that the implicit reward model is compared with. null: `model.path`."""
     function: Annotated[str | None, or_own()] = None
     """PURE: your own function that scores each step, in place of a PRM."""
+    parallel: ParallelConfig | None = None
+    """PURE and `score`: the PRM's own layout, with the keys of `parallel`. null: the run's."""
     grad_clip: PositiveFloat = 10.0
     """The largest global gradient norm."""
     prompts_per_update: PositiveInt | None = None

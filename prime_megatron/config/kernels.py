@@ -12,8 +12,8 @@ class KernelsConfig(Section):
     others are checked against at start-up. Naming one that this machine cannot run is an error."""
 
     layers: Literal["auto", "transformer_engine", "local"] = "auto"
-    """Megatron's layer spec. `auto`: TransformerEngine's in bfloat16 on a GPU that has it. Checkpoints work
-    with either."""
+    """Megatron's layer spec. `auto`: TransformerEngine's in bfloat16 on a GPU that has it, unless LoRA or
+    context parallelism needs the local ones. Checkpoints work with either."""
     attention: Literal["auto", "cudnn", "flash", "cpu", "torch"] = "auto"
     """Attention over a pack, in the local layers. `flash`: one variable-length call (GPU, bfloat16). `cudnn`: the
     same, but cuDNN for packs of a few long sequences (Hopper or newer)."""
@@ -23,6 +23,8 @@ class KernelsConfig(Section):
     """PURE's min-form weighting. `transformer_engine` is its fused masked softmax, which works in 16 bits."""
     elementwise: Literal["auto", "triton", "cpu", "torch"] = "auto"
     """RMSNorm, RoPE and SwiGLU in the local layers."""
+    experts: Literal["auto", "grouped", "torch"] = "auto"
+    """The experts' products, in either kind of layers. `grouped`: one call for all experts. `torch`: a loop."""
     gradient_accumulation_fusion: bool = True
     """Add weight gradients straight into the fp32 buffer, on a GPU that has Apex's extension for it."""
     share_prompts: bool = True

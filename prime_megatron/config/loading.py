@@ -12,6 +12,7 @@ import yaml
 from pydantic import ValidationError
 
 from prime_megatron.config.conflicts import conflicts
+from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.config.schema import Config
 from prime_megatron.config.section import Section
 from prime_megatron.config.verl import our_key
@@ -30,6 +31,7 @@ IMPLIED_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
         "actor.loss_agg_mode": "seq-mean-token-mean",
     },
 }
+_NULL_CLEARS = ("reward_model.parallel", "model.config_overrides.")
 
 
 def presets() -> dict[str, Path]:
@@ -172,17 +174,17 @@ def _parse_override(override: str) -> dict[str, Any]:
     return _nested({key: value})
 
 
-def _merge(base: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+def _merge(base: dict[str, Any], new: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     merged = dict(base)
     # A run's length is one setting with two units: a new one replaces the inherited one.
     if new.get("total_steps") or new.get("total_epochs"):
         merged.pop("total_steps", None)
         merged.pop("total_epochs", None)
     for key, value in new.items():
-        if not isinstance(merged.get(key), dict):
+        if not isinstance(merged.get(key), dict) or (value is None and f"{prefix}{key}".startswith(_NULL_CLEARS)):
             merged[key] = value
         elif value is not None:  # a section whose keys are all commented out
-            merged[key] = _merge(merged[key], value) if isinstance(value, dict) else value
+            merged[key] = _merge(merged[key], value, f"{prefix}{key}.") if isinstance(value, dict) else value
     return merged
 
 
@@ -191,7 +193,7 @@ def _peek(values: dict[str, Any], section: str, key: str) -> Any:
 
 
 def _explain(error: ValidationError) -> Iterator[str]:
-    known = [key for key, _ in config_keys()]
+    known = [key for key, _ in (*config_keys(), *config_keys(ParallelConfig, "reward_model.parallel."))]
     for problem in error.errors():
         key = ".".join(map(str, problem["loc"]))
         message = problem["msg"].removeprefix("Value error, ")
@@ -205,7 +207,7 @@ def _explain(error: ValidationError) -> Iterator[str]:
             yield f"{key}: {message}" if key else message
         else:
             # A union adds the name of each alternative to the location.
-            key = next((name for name in known if key.startswith(name + ".")), key)
+            key = next((name for name in reversed(known) if f"{key}.".startswith(name + ".")), key)
             yield f"{key}: {message}, not {problem['input']!r:.80}"
 
 

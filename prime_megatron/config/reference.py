@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from prime_megatron.config.loading import IMPLIED_DEFAULTS, by_dotted_key, config_keys, presets, recipe_defaults
+from prime_megatron.config.section import Section
 from prime_megatron.recipes import RECIPES
 
 INTRODUCTION = """\
@@ -74,6 +75,8 @@ def _values(annotation: Any, constraints: list[Any]) -> str:
         return _values(arguments[0], constraints + extras)
     if origin in (Union, types.UnionType):
         return ", ".join(_values(argument, constraints) for argument in arguments)
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return "mapping"
     if origin is Literal:
         return ", ".join(f"`{argument}`" for argument in arguments)
     if origin is list:

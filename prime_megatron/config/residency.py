@@ -20,6 +20,14 @@ NEEDED: dict[Phase, tuple[Part, ...]] = {
 }
 
 
-def is_resident(config: OffloadConfig, phase: Phase, at_work: ModelName | None, model: ModelName, part: Part) -> bool:
-    needed = model == at_work and part in NEEDED[phase]
+def is_resident(
+    config: OffloadConfig,
+    phase: Phase,
+    at_work: ModelName | None,
+    model: ModelName,
+    part: Part,
+    base: ModelName | None = None,
+) -> bool:
+    """`base` is the frozen model of which the one at work is an adapter."""
+    needed = model in (at_work, base) and part in NEEDED[phase]
     return needed or not getattr(config, model.replace("reward_reference", "reference") if part == "weights" else part)

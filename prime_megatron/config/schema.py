@@ -19,6 +19,7 @@ from prime_megatron.config.cluster import ClusterConfig
 from prime_megatron.config.data import DataConfig
 from prime_megatron.config.hooks import ARGUMENTS
 from prime_megatron.config.kernels import KernelsConfig
+from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.config.reward import RewardConfig
 from prime_megatron.config.section import Section
 from prime_megatron.config.tracking import TrackingConfig
@@ -59,24 +60,17 @@ class ModelConfig(Section):
     """Of weights and activations; master weights are float32. `auto`: bfloat16 where the processor is fast at it."""
     recompute_activations: bool = False
     """Keep only each layer's input, and recompute the rest in the backward pass: less memory, a third more time."""
+    config_overrides: dict[str, JsonValue] = Field(default={})
+    """Merged into the model's config.json, such as `rope_scaling` or `max_position_embeddings`. It reaches the
+    engine, the exports, and PRIME's reward model and references; not a PRM or a teacher."""
 
 
-class ParallelConfig(Section):
-    tensor: PositiveInt = 1
-    """Ranks that split each layer."""
-    pipeline: PositiveInt = 1
-    """Ranks that split the layers between them. Data parallelism takes the remaining ranks."""
-    sequence: bool = True
-    """With `tensor` above 1, split the norms' activations too."""
-
-    def data_parallel_size(self, ranks: int) -> int:
-        replica = self.tensor * self.pipeline
-        if ranks % replica:
-            raise UserError(
-                f"parallel.tensor={self.tensor} × parallel.pipeline={self.pipeline} needs a multiple of {replica} "
-                f"ranks, and this job has {ranks} that train; pass --nproc {replica}, or change the layout"
-            )
-        return ranks // replica
+class LoraConfig(Section):
+    rank: int = Field(default=0, ge=0, le=1024)
+    """Above 0, the policy and PRIME's reward model are LoRA adapters of this rank on frozen weights, in the local
+    layers. They want about ten times the learning rate."""
+    alpha: PositiveFloat = 32.0
+    """An adapter's output is multiplied by `alpha` / `rank`."""
 
 
 class RolloutConfig(Section):
@@ -99,6 +93,8 @@ class RolloutConfig(Section):
     they go on under the next weights."""
     stale_ratio_cap: PositiveFloat | None = 2.0
     """Stale tokens are weighed by the trainer-to-engine probability ratio, capped here. null: not weighed."""
+    router_replay: bool = True
+    """With experts: the policy trains on the experts that the engine chose for a response's tokens."""
     ranks: NonNegativeInt = 0
     """So many of the job's ranks, the last ones, only generate and grade. 0: every rank generates and trains."""
     look_ahead_groups: NonNegativeInt | None = None
@@ -173,7 +169,7 @@ class OffloadConfig(Section):
     policy: bool = False
     """Keep the policy's weights in host memory while idle."""
     reference: bool = False
-    """Keep the references' weights in host memory while idle."""
+    """Keep the references' weights in host memory while idle. Under LoRA they are the adapters' base too."""
     reward_model: bool = False
     """Keep the reward model's weights in host memory while idle."""
 
@@ -189,6 +185,7 @@ def check_vllm_temperature(temperature: float) -> None:
 class Config(Section):
     run: RunConfig
     model: ModelConfig
+    lora: LoraConfig = LoraConfig()
     parallel: ParallelConfig = ParallelConfig()
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -208,6 +205,33 @@ class Config(Section):
     @property
     def max_length(self) -> int:
         return self.data.max_prompt_length + self.data.max_response_length
+
+    @property
+    def needs_local_layers(self) -> str | None:
+        """The key that TransformerEngine's layers do not work with, if one is set."""
+        prm = self.reward_model.parallel or self.parallel
+        keys = {"parallel.context": self.parallel.context > 1, "reward_model.parallel.context": prm.context > 1}
+        return next((key for key, is_set in (keys | {"lora.rank": self.lora.rank > 0}).items() if is_set), None)
+
+    @property
+    def usable_kernels(self) -> KernelsConfig:
+        return self.kernels.model_copy(update={"layers": "local"}) if self.needs_local_layers else self.kernels
+
+    def shares_reference(self, model: str) -> bool:
+        """Whether this model is a LoRA adapter on the reference's weights."""
+        from_policy = model == "policy" or (model == "reward_model" and not self.reward_model.path)
+        return bool(self.lora.rank) and self.needs_reference and from_policy
+
+    def overrides_of(self, key: str) -> dict[str, JsonValue]:
+        """For the config.json of the model under this key."""
+        applies = key != "reward_model.path" or self.reward_model_kind == "implicit"
+        return self.model.config_overrides if applies else {}
+
+    def layout_of(self, key: str) -> tuple[ParallelConfig, str]:
+        """For the model under this key, with the section that sets it."""
+        if key == "reward_model.path" and (own := self.reward_model.parallel):
+            return own, "reward_model.parallel"
+        return self.parallel, "parallel"
 
     def needs_old_log_probs(self, prompts: int) -> bool:
         """With a single update they are that update's own log-probs, unless the reward needs them first."""

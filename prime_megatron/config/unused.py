@@ -12,19 +12,21 @@ _OPTIMIZER = list(OptimizerConfig.model_fields)
 _IMPLICIT_UPDATE = [f"reward_model.{key}" for key in (*_OPTIMIZER, "prompts_per_update", "loss_type", "epochs")]
 _IMPLICIT = [*_IMPLICIT_UPDATE, *(f"reward_model.{key}" for key in ("update", "beta_train", "prime_*", "ref_path"))]
 _PRM_INPUT = ("step_separator", "prompt", "max_length", "max_tokens_per_micro_batch", "micro_batch_size")
-_PRM = [*(f"reward_model.{key}" for key in _PRM_INPUT), "kernels.step_weights"]
+_PRM = [*(f"reward_model.{key}" for key in _PRM_INPUT), "reward_model.parallel*", "kernels.step_weights"]
 _CREDIT = ["reward_model.credit_assignment", "algorithm.return_method", "algorithm.gamma"]
 _STEP_ADVANTAGE = [f"algorithm.{key}" for key in ("verifiable_reward_coef", "mask_step_separators", "gamma")]
 _CODE = ["reward.test_*", "reward.script_*", "reward.code_*", "reward.all_or_nothing", "reward.max_*", "reward.sandbox"]
 
 
-def unused_key_warnings(config: Config, engine: str, layers: str | None = None, has_code: bool = True) -> list[str]:
-    """`layers` and `has_code` are known only once a run starts."""
+def unused_key_warnings(
+    config: Config, engine: str, layers: str | None = None, has_code: bool = True, has_experts: bool = True
+) -> list[str]:
+    """The last three are known only once a run starts."""
     defaults = default_values(config)
     values = by_dotted_key(config.model_dump())
     changed = [key for key, value in values if key not in defaults or value != defaults[key]]
     warnings = []
-    for reason, patterns in _unused(config, engine, layers, has_code):
+    for reason, patterns in _unused(config, engine, layers, has_code, has_experts):
         if keys := [key for key in changed if any(fnmatch(key, pattern) for pattern in patterns)]:
             changed = [key for key in changed if key not in keys]
             warnings.append(f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect: {reason}.")
@@ -45,10 +47,12 @@ def supervised_warnings(config: Config, command: str) -> list[str]:
 
 
 def is_used(config: Config, key: str) -> bool:
-    return not any(fnmatch(key, each) for _, patterns in _unused(config, "vllm", None, True) for each in patterns)
+    return not any(fnmatch(key, each) for _, patterns in _unused(config, "vllm") for each in patterns)
 
 
-def _unused(config: Config, engine: str, layers: str | None, has_code: bool) -> Iterator[tuple[str, list[str]]]:
+def _unused(
+    config: Config, engine: str, layers: str | None = None, has_code: bool = True, has_experts: bool = True
+) -> Iterator[tuple[str, list[str]]]:
     """A reason, and the keys that it leaves without effect."""
     algorithm, actor, reward_model, reward = config.algorithm, config.actor, config.reward_model, config.reward
     name, kind, recipe, own = algorithm.name, config.reward_model_kind, config.recipe, config.own_code
@@ -111,6 +115,8 @@ def _unused(config: Config, engine: str, layers: str | None, has_code: bool) -> 
         (not config.data.chat_template, "data.chat_template is false", ["data.template_options*"]),
         (config.data.prompt_template, "data.prompt_template is set", ["data.template_options*"]),
         (not config.data.val_files, "there are no data.val_files", ["eval.*", "run.eval_*", "*keep_best"]),
+        (not config.lora.rank, "lora.rank is 0", ["lora.alpha"]),
+        (not has_experts, "the policy has no experts", ["rollout.router_replay"]),
         (config.parallel.tensor == 1, "parallel.tensor is 1", ["parallel.sequence"]),
         (
             engine != "vllm",

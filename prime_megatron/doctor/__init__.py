@@ -39,8 +39,8 @@ def doctor(config: Config | None, heartbeat: Heartbeat) -> None:
             return
         examination.connect()
 
-    kernels, layout = (config.kernels, config.parallel) if config else (KernelsConfig(), ParallelConfig())
-    fused = FusedPaths(kernels, layout, device, dtype)
+    kernels, layout = (config.usable_kernels, config.parallel) if config else (KernelsConfig(), ParallelConfig())
+    fused = FusedPaths(kernels, layout, device, dtype, with_experts=not config or training.has_experts(config))
     fused.examine(examination)
     check_together("attention backend", lambda: sizing.attention(config, fused.runtime()))
     if config:

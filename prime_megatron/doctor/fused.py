@@ -16,7 +16,7 @@ from prime_megatron.kernels.selfcheck import check_kernels
 if TYPE_CHECKING:
     from prime_megatron.backend.gpt import Runtime
 
-_KERNELS = ("attention", "log_probs", "step_weights", "elementwise")
+_KERNELS = ("attention", "log_probs", "step_weights", "elementwise", "experts")
 # These are never chosen by `auto`, but a config may name them.
 _OPTIONAL = (("log_probs", "transformer_engine"), ("step_weights", "transformer_engine"))
 
@@ -24,7 +24,15 @@ _OPTIONAL = (("log_probs", "transformer_engine"), ("step_weights", "transformer_
 class FusedPaths:
     """A path that fails is switched off for the later checks, so that they show faults of their own."""
 
-    def __init__(self, config: KernelsConfig, layout: ParallelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        config: KernelsConfig,
+        layout: ParallelConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        with_experts: bool,
+    ) -> None:
+        config = config if with_experts else config.model_copy(update={"experts": "torch"})
         self._config, self._layout, self._device, self._dtype = config, layout, device, dtype
         self._switched_off: dict[str, Any] = {}
 

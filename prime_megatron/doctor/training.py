@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,9 @@ from prime_megatron.distributed.roles import Link
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import gather
 from prime_megatron.doctor.examination import Finding
-from prime_megatron.errors import RunError
+from prime_megatron.errors import RunError, UserError
+from prime_megatron.models.architecture import Architecture
+from prime_megatron.plan.shapes import model_config
 from prime_megatron.recipes import find_recipe
 from prime_megatron.rollout.engines.vllm.engine import VllmEngine
 from prime_megatron.testing.random_model import small_config, write_random_model
@@ -29,10 +31,20 @@ _SETTINGS = {"prime": ["reward_model.update=after", "reward_model.lr=1e-3", "alg
 _ENGINE_KEYS = {"tensor_parallel", "gpu_memory_utilization", "max_sequences", "enforce_eager"}
 
 
+def has_experts(config: Config) -> bool:
+    """A model that cannot be read fails another check."""
+    with suppress(UserError):
+        return any(Architecture.from_config(model_config(name)).experts for name in config.model_paths.values())
+    return config.parallel.expert > 1
+
+
 def runs(config: Config | None, ranks: int) -> dict[str, list[str]]:
     """Overrides by algorithm. Without a config, the three use data, tensor and pipeline parallelism between them."""
     if config:
-        sections = {"parallel": None, "offload": None, "kernels": None, "model": {"dtype", "recompute_activations"}}
+        sections = {"parallel": None, "lora": None, "offload": None, "kernels": None, "reward_model": {"parallel"}}
+        sections["model"] = {"dtype", "recompute_activations"}
+        if has_experts(config):  # with this key set, the task's models have experts
+            sections["rollout"] = {"router_replay"}
         return {config.algorithm.name: [_override(config, name, keys) for name, keys in sections.items()]}
     two = 2 if ranks % 2 == 0 else 1
     # With every model offloaded while it is idle.
@@ -116,9 +128,14 @@ def _task(algorithm: str, overrides: list[str], ranks: int) -> Iterator[Config]:
     from prime_megatron.testing.random_task import write_task
 
     with tempfile.TemporaryDirectory() as scratch:
-        layout = load_config("quickstart", overrides)
-        tensor = math.lcm(2, layout.parallel.tensor, layout.rollout.tensor_parallel)
-        folder, shape = Path(scratch), small_config(tensor=tensor, pipeline=layout.parallel.pipeline)
+        folder, config = Path(scratch), load_config("quickstart", overrides)
+        layouts = config.parallel, config.layout_of("reward_model.path")[0]
+        shape = small_config(
+            "qwen3_moe" if "router_replay" in config.rollout.model_fields_set else "qwen3",
+            tensor=math.lcm(2, config.rollout.tensor_parallel, *(each.tensor * each.context for each in layouts)),
+            pipeline=max(each.pipeline for each in layouts),
+            expert=math.lcm(*(each.expert for each in layouts)),
+        )
         settings = [f"algorithm.name={algorithm}", "actor.lr=1e-3", *_SETTINGS.get(algorithm, []), *overrides]
         # The last update has one prompt, which leaves some ranks of a large job without a response.
         prompts = max(4, ranks)

@@ -19,6 +19,7 @@ _PREFERENCES = {
     "log_probs": ("triton", "cpu", "torch"),
     "step_weights": ("triton", "torch"),
     "elementwise": ("triton", "cpu", "torch"),
+    "experts": ("grouped",),
 }
 
 
@@ -31,12 +32,13 @@ class Kernels:
     log_probs: str = "torch"
     step_weights: str = "torch"
     elementwise: str = "torch"
+    experts: str = "torch"
     gradient_accumulation_fusion: bool = False
 
     def describe(self) -> str:
         fusion = ", fused gradient accumulation" if self.gradient_accumulation_fusion else ""
         in_use = [key for key in _PREFERENCES if self.layers == "local" or key not in ("attention", "elementwise")]
-        return ", ".join(f"{key} {getattr(self, key)}" for key in in_use) + fusion
+        return ", ".join(f"{key} {getattr(self, key)}" for key in in_use if key != "experts") + fusion
 
 
 def choose_kernels(config: KernelsConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
@@ -55,7 +57,7 @@ def choose_kernels(config: KernelsConfig, device: torch.device, dtype: torch.dty
 
 
 def _unmet_need(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    if backend in ("torch", "local"):
+    if backend in ("torch", "local", "grouped"):
         return None
     if backend == "cpu":
         return None if device.type == "cpu" else "a run on the CPU"

@@ -110,13 +110,16 @@ class _PanelHead(torch.autograd.Function):
             offset = offset + slope * entropies
             at_target += slope * log_probs.exp() * (entropies + log_probs)
         at_target = at_target.to(hidden.dtype)[:, None]
-        grad_hidden, grad_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
-        grad_weight[ctx.real_rows if len(hidden) else 0 :] = 0
+        grad_hidden, grad_weight = torch.zeros_like(hidden, dtype=torch.float32), None
+        if ctx.needs_input_grad[1]:  # not under LoRA
+            grad_weight = torch.empty_like(weight)
+            grad_weight[ctx.real_rows if len(hidden) else 0 :] = 0
         for panel in _panels(hidden, ctx.real_rows):
             grad = ctx.kept.pop(panel.start) if panel.start in ctx.kept else hidden @ weight[panel].T
             ctx.kernels.differentiate(grad, ctx.scale, log_total, offset, slope)
             columns, here = _locate(targets, panel)
             grad.scatter_(1, columns, torch.where(here[:, None], at_target, grad.gather(1, columns)))
             grad_hidden += grad @ weight[panel]
-            torch.mm(grad.T, hidden, out=grad_weight[panel])
+            if grad_weight is not None:
+                torch.mm(grad.T, hidden, out=grad_weight[panel])
         return grad_hidden.to(hidden.dtype), grad_weight, *[None] * 7

@@ -1,6 +1,7 @@
 """Compares each chosen fused path with its torch reference, values and gradients, on this machine."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from prime_megatron.errors import RunError
 from prime_megatron.kernels.attention import Segments, packed_attention
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.kernels.elementwise import rms_norm, rotate, swiglu
+from prime_megatron.kernels.experts import grouped_linear
 from prime_megatron.kernels.log_probs import token_log_probs
 from prime_megatron.kernels.min_form import step_scores
 
@@ -106,4 +108,15 @@ def _elementwise(backend: str, inputs: _Inputs) -> Sequence[Tensor]:
     ]
 
 
-_CASES = {"attention": _attention, "log_probs": _log_probs, "step_weights": _step_weights, "elementwise": _elementwise}
+def _experts(backend: str, inputs: _Inputs) -> Sequence[Tensor]:
+    product = partial(grouped_linear, counts=torch.tensor([0, 37, 1, 0, 18]), backend=backend)
+    return inputs.with_gradients(product, inputs.normal(56, 64), inputs.normal(5, 96, 64))
+
+
+_CASES = {
+    "attention": _attention,
+    "log_probs": _log_probs,
+    "step_weights": _step_weights,
+    "elementwise": _elementwise,
+    "experts": _experts,
+}

@@ -6,20 +6,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.errors import UserError
 from prime_megatron.models.families import FAMILIES
+from prime_megatron.models.rope import read_rope
 
-ROPE_TYPES = ("default", "linear", "llama3")
+MAX_EXPERTS = 255  # a replayed choice is one byte
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A decoder with RMSNorm, rotary positions, grouped-query attention and a SwiGLU MLP."""
+    """A decoder with RMSNorm, rotary positions, grouped-query attention, and a SwiGLU MLP or many of them."""
 
     family: str
     layers: int
     hidden_size: int
     mlp_size: int
+    """Of one expert, if there are experts."""
     heads: int
     kv_heads: int
     head_size: int
@@ -34,6 +37,11 @@ class Architecture:
     sliding_window: int | None
     rope_frequencies: tuple[float, ...]
     """Radians per position for each of a head's `head_size / 2` pairs, scaling included."""
+    attention_scale: float
+    experts: int = 0
+    experts_per_token: int = 0
+    renormalise_experts: bool = False
+    """Whether the chosen experts' weights are made to sum to 1."""
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Architecture":
@@ -54,21 +62,23 @@ class Architecture:
             raise UserError(f"the model's hidden_act is {config['hidden_act']!r}; only 'silu' is supported")
         if config.get("quantization_config"):
             raise UserError("the model is quantised (quantization_config); training needs unquantised weights")
-        sizes = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
-        if missing := [key for key in sizes if not isinstance(config.get(key), int)]:
-            raise UserError(f"the model's config.json lacks {', '.join(missing)}")
+        mlp_key = described.experts.size_key if described.experts else "intermediate_size"
+        sizes = ("num_hidden_layers", "hidden_size", mlp_key, "num_attention_heads", "vocab_size")
+        if missing := [key for key in (*sizes, "max_position_embeddings") if not isinstance(config.get(key), int)]:
+            raise UserError(f"the model's config.json lacks a whole number for {', '.join(missing)}")
         heads = config["num_attention_heads"]
         head_size = config.get("head_dim") or config["hidden_size"] // heads
+        rope = read_rope(config, head_size)
         return cls(
             family=family,
             layers=config["num_hidden_layers"],
             hidden_size=config["hidden_size"],
-            mlp_size=config["intermediate_size"],
+            mlp_size=config[mlp_key],
             heads=heads,
             kv_heads=config.get("num_key_value_heads") or heads,
             head_size=head_size,
             vocab_size=config["vocab_size"],
-            max_positions=config["max_position_embeddings"],
+            max_positions=rope.max_positions,
             norm_eps=config.get("rms_norm_eps", 1e-6),
             tied_embeddings=bool(config.get("tie_word_embeddings")),
             qkv_bias=has(described.qkv_bias),
@@ -76,7 +86,9 @@ class Architecture:
             mlp_bias=has(described.mlp_bias),
             qk_norm=described.qk_norm,
             sliding_window=described.sliding_window(config),
-            rope_frequencies=_rope_frequencies(config, head_size),
+            rope_frequencies=rope.frequencies,
+            attention_scale=head_size**-0.5 * rope.attention_factor**2,
+            **(_experts(config) if described.experts else {}),
         )
 
     @property
@@ -91,9 +103,10 @@ class Architecture:
         if tokens <= self.context_length:
             return
         limit = "max_position_embeddings" if self.context_length == self.max_positions else "sliding_window"
+        remedy = " (sliding windows are not supported)" if limit[0] == "s" else ", or see model.config_overrides"
         raise UserError(
             f"data.max_prompt_length + data.max_response_length is {tokens} tokens, beyond the model's {limit} of "
-            f"{self.context_length}; lower them" + (" (sliding windows are not supported)" * (limit[0] == "s"))
+            f"{self.context_length}; lower them{remedy}"
         )
 
     def tensor_sizes(self) -> list[int]:
@@ -107,13 +120,22 @@ class Architecture:
         sizes = (size for size in range(1, common + 1) if common % size == 0)
         return [size for size in sizes if 0 in (self.kv_heads % size, size % self.kv_heads)]
 
-    def check_layout(self, tensor: int, pipeline: int) -> None:
+    def check_layout(self, layout: ParallelConfig, section: str = "parallel") -> None:
+        tensor, pipeline, context = layout.tensor, layout.pipeline, layout.context
         if tensor not in self.tensor_sizes() or pipeline > self.layers:
             raise UserError(
                 f"a model with {self.heads} heads, {self.kv_heads} KV heads, MLP size {self.mlp_size} and "
-                f"{self.layers} layers cannot be split into parallel.tensor={tensor}, parallel.pipeline={pipeline}. "
-                f"These work: parallel.tensor in {self.tensor_sizes()}, parallel.pipeline from 1 to {self.layers}"
+                f"{self.layers} layers cannot be split into {section}.tensor={tensor}, {section}.pipeline={pipeline}. "
+                f"These work: {section}.tensor in {self.tensor_sizes()}, {section}.pipeline from 1 to {self.layers}"
             )
+        if self.heads % (tensor * context):
+            raise UserError(
+                f"{section}.tensor={tensor} × {section}.context={context} must divide the model's {self.heads} heads"
+            )
+        if self.experts % layout.expert:
+            raise UserError(f"{section}.expert={layout.expert} must divide the model's {self.experts} experts")
+        if self.experts and tensor > 1 and not layout.sequence:
+            raise UserError(f"a model with experts needs {section}.sequence=true when {section}.tensor is above 1")
 
     def layers_per_stage(self, pipeline: int) -> list[int]:
         """Spare layers go to the earlier stages, since the last one also runs the head."""
@@ -132,24 +154,12 @@ def read_model_config(folder: Path) -> dict[str, Any]:
         raise UserError(f"cannot read the model's config {path}: {error}") from error
 
 
-def _rope_frequencies(config: dict[str, Any], head_size: int) -> tuple[float, ...]:
-    # transformers 4 writes rope_theta and rope_scaling; transformers 5 merges them into rope_parameters.
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind not in ROPE_TYPES:
-        raise UserError(f"the model's RoPE scaling is {kind!r}; the supported ones are {', '.join(ROPE_TYPES)}")
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-        raise UserError("the model has a partial_rotary_factor, which is not supported")
-    theta = rope.get("rope_theta") or config.get("rope_theta") or 10000.0
-
-    def scale(frequency: float) -> float:
-        if kind != "llama3":
-            return 1 / rope["factor"] if kind == "linear" else 1.0
-        # Pairs that turn often within the original context keep their speed, slow ones are stretched in full.
-        turns = rope["original_max_position_embeddings"] * frequency / math.tau
-        kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
-        kept = min(max(kept, 0.0), 1.0)
-        return kept + (1 - kept) / rope["factor"]
-
-    plain = (theta ** (-pair / head_size) for pair in range(0, head_size, 2))
-    return tuple(frequency * scale(frequency) for frequency in plain)
+def _experts(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 and 5 name their number differently."""
+    count, chosen = config.get("num_local_experts") or config.get("num_experts"), config.get("num_experts_per_tok")
+    if not (isinstance(count, int) and isinstance(chosen, int) and 1 <= chosen <= count <= MAX_EXPERTS):
+        raise UserError(f"the model takes {chosen} of {count} experts; from 1 to {MAX_EXPERTS} experts are supported")
+    for key, supported in {"mlp_only_layers": [], "decoder_sparse_step": 1, "attention_bias": False}.items():
+        if (config.get(key) or supported) != supported:
+            raise UserError(f"the model has experts and {key}={config[key]}, which is not supported")
+    return {"experts": count, "experts_per_token": chosen, "renormalise_experts": bool(config["norm_topk_prob"])}

@@ -1,4 +1,4 @@
-"""One description for each supported family. A new dense family is one entry here, and one parity test."""
+"""One description for each supported family. A new family is one entry here, and one parity test."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,8 +8,17 @@ HfConfig = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
+class Experts:
+    """How a family with a mixture of experts in each layer names its parts."""
+
+    size_key: str
+    module: str
+    gate_up_down: tuple[str, str, str]
+
+
+@dataclass(frozen=True)
 class Family:
-    """A decoder with RMSNorm, rotary positions, grouped-query attention and a SwiGLU MLP."""
+    """A decoder with RMSNorm, rotary positions, grouped-query attention, and a SwiGLU MLP or many of them."""
 
     class_prefix: str
     """Of its classes in transformers."""
@@ -22,6 +31,7 @@ class Family:
     qk_norm: bool = False
     sliding_window: Callable[[HfConfig], int | None] = lambda _: None
     """The window that is in force, if any."""
+    experts: Experts | None = None
 
 
 def _qwen_window(config: HfConfig) -> int | None:
@@ -48,5 +58,19 @@ FAMILIES = {
         "attention_bias",
         qk_norm=True,
         sliding_window=_qwen_window,
+    ),
+    "qwen3_moe": Family(
+        "Qwen3Moe",
+        _QWEN | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": False},
+        qk_norm=True,
+        sliding_window=lambda config: config["sliding_window"] if config.get("use_sliding_window") else None,
+        experts=Experts("moe_intermediate_size", "mlp", ("gate_proj", "up_proj", "down_proj")),
+    ),
+    "mixtral": Family(
+        "Mixtral",
+        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
+        | {"num_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True},
+        sliding_window=lambda config: config.get("sliding_window"),
+        experts=Experts("intermediate_size", "block_sparse_moe", ("w1", "w3", "w2")),
     ),
 }

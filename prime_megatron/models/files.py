@@ -48,6 +48,11 @@ class WeightReader:
         if self.architecture.tied_embeddings and self.head == "language" and LM_HEAD in self:
             self._settle_tie()
         self.specs = tensor_specs(self.architecture, self.head)
+        if "model.layers.0.mlp.experts.down_proj" in self:
+            raise UserError(
+                f"{folder} holds each layer's experts in one tensor. Save it with transformers' default, "
+                "save_pretrained(..., save_original_format=True)"
+            )
         self._check()
 
     def __contains__(self, name: str) -> bool:
@@ -148,11 +153,11 @@ def write_model(
             }
             (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         for name, held in zip(names, files, strict=True):
-            _write_safetensors(partial / name, held, tensors, dtype)
+            write_safetensors(partial / name, held, tensors, dtype)
             sync(partial / name)
 
 
-def _write_safetensors(
+def write_safetensors(
     path: Path, specs: list[TensorSpec], tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype
 ) -> None:
     """Not the library's writer, which holds a whole file's tensors in memory and hides a full disk's errno."""

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Literal, NamedTuple
 
 from prime_megatron.models.architecture import Architecture
+from prime_megatron.models.families import FAMILIES
 
 # `classifier` is transformers' two-class token classification; `mlp_classifier` is Qwen2.5-Math-PRM's two layers.
 Head = Literal["language", "classifier", "mlp_classifier"]
@@ -22,10 +23,25 @@ class TensorSpec:
     """The dimension that tensor parallelism splits, if any."""
     layer: int
     """The layer on whose pipeline stage it lives."""
+    expert: int | None = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter's shape, and the frozen model that it belongs to."""
+
+    rank: int
+    alpha: float
+    base: str
+    """A name on the hub, or an absolute path."""
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
 
 
 class LayerModule(NamedTuple):
@@ -35,12 +51,14 @@ class LayerModule(NamedTuple):
     """The weights' shapes, by Hugging Face's module names."""
     split: int | None = None
     bias: bool | None = None
-    """None for a norm."""
+    """None for a norm or a router."""
+    experts: int = 0
+    """So many experts have equally many of the parts each, in order."""
 
 
 def layer_modules(model: Architecture) -> dict[str, LayerModule]:
     """A layer, by Megatron's names. Loading, sharding, checkpoints, the embedded engine and `plan` all follow this."""
-    hidden, mlp = model.hidden_size, model.mlp_size
+    hidden = model.hidden_size
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
     qkv = {f"self_attn.{name}_proj": (size, hidden) for name, size in {"q": queries, "k": keys, "v": keys}.items()}
     qk_norms = {f"self_attention.{x}_layernorm": LayerModule({f"self_attn.{x}_norm": (model.head_size,)}) for x in "qk"}
@@ -52,19 +70,50 @@ def layer_modules(model: Architecture) -> dict[str, LayerModule]:
         "self_attention.linear_proj": LayerModule(
             {"self_attn.o_proj": (hidden, queries)}, 1, model.attention_output_bias
         ),
-        "mlp.linear_fc1": LayerModule(
-            {"mlp.gate_proj": (mlp, hidden), "mlp.up_proj": (mlp, hidden)}, 0, model.mlp_bias
-        ),
-        "mlp.linear_fc2": LayerModule({"mlp.down_proj": (hidden, mlp)}, 1, model.mlp_bias),
+        **_mlp_modules(model),
     }
+
+
+def _mlp_modules(model: Architecture) -> dict[str, LayerModule]:
+    wide, narrow = (model.mlp_size, model.hidden_size), (model.hidden_size, model.mlp_size)
+    if not (names := FAMILIES[model.family].experts):
+        return {
+            "mlp.linear_fc1": LayerModule({"mlp.gate_proj": wide, "mlp.up_proj": wide}, 0, model.mlp_bias),
+            "mlp.linear_fc2": LayerModule({"mlp.down_proj": narrow}, 1, model.mlp_bias),
+        }
+    (*gate_up, down), count = names.gate_up_down, model.experts
+    experts = [f"{names.module}.experts.{number}" for number in range(count)]
+    return {
+        "mlp.router": LayerModule({f"{names.module}.gate": (count, model.hidden_size)}),
+        "mlp.experts.linear_fc1": LayerModule({f"{e}.{x}": wide for e in experts for x in gate_up}, 0, False, count),
+        "mlp.experts.linear_fc2": LayerModule({f"{e}.{down}": narrow for e in experts}, 1, False, count),
+    }
+
+
+def adapted_modules(model: Architecture) -> dict[str, LayerModule]:
+    """Those that LoRA adapts: every projection, but for the experts'."""
+    modules = layer_modules(model).items()
+    return {name: module for name, module in modules if module.split is not None and not module.experts}
+
+
+def adapter_specs(model: Architecture, rank: int) -> list[TensorSpec]:
+    """Of LoRA's factors, under PEFT's names less their prefix. The one on a projection's split side is split."""
+    specs = []
+    for layer, module in product(range(model.layers), adapted_modules(model).values()):
+        for name, (outputs, inputs) in module.parts.items():
+            for factor, shape, side in (("A", (rank, inputs), 1), ("B", (outputs, rank), 0)):
+                split = side if module.split == side else None
+                specs.append(TensorSpec(f"model.layers.{layer}.{name}.lora_{factor}.weight", shape, split, layer))
+    return specs
 
 
 def tensor_specs(model: Architecture, head: Head = "language") -> list[TensorSpec]:
     hidden, modules = model.hidden_size, layer_modules(model).values()
     specs = [TensorSpec(EMBEDDING, (model.vocab_size, hidden), 0, 0)]
-    for layer, (parts, split, bias) in product(range(model.layers), modules):
-        for name, shape in parts.items():
-            specs.append(TensorSpec(f"model.layers.{layer}.{name}.weight", shape, split, layer))
+    for layer, (parts, split, bias, experts) in product(range(model.layers), modules):
+        for number, (name, shape) in enumerate(parts.items()):
+            expert = number * experts // len(parts) if experts else None
+            specs.append(TensorSpec(f"model.layers.{layer}.{name}.weight", shape, split, layer, expert))
             if bias:
                 specs.append(
                     TensorSpec(f"model.layers.{layer}.{name}.bias", shape[:1], 0 if split == 0 else None, layer)

@@ -21,7 +21,10 @@ def print_plan(config: Config, gpus: int | None, gpu: str) -> None:
     """`gpu` is a card's name, or its memory in GiB. On a GPU, `auto` means bfloat16 and vLLM."""
     job = _gpu_job(config, gpus or config.cluster.nodes * config.cluster.gpus_per_node, gpu)
     print(printable("\n".join(describe(job))))
-    for warning in [*unused_key_warnings(config, job.engine), *context_warnings(config)]:
+    for warning in [
+        *unused_key_warnings(config, job.engine, has_experts=bool(job.policy.experts)),
+        *context_warnings(config),
+    ]:
         print(printable(f"Warning: {warning}"), file=sys.stderr)
 
 

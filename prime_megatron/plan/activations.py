@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.kernels.sizes import CPU_BLOCK_TOKENS, CPU_KEPT_KEYS, KEPT_LOGIT_BYTES, PANEL_ENTRIES
 from prime_megatron.plan.job import Job, PlannedModel
 
@@ -17,27 +18,30 @@ class Pass:
     prompts: int
 
     def inference_bytes(self) -> int:
-        working = 4 * self._residual + 3 * self._mlp + self._gathered
-        head = self.pack_tokens * (self._residual + self._gathered + self._hidden) + self._panel_bytes
-        return self._output_bytes + max(self.pack_tokens * working, head * self._is_last)
+        working = 4 * self._residual + 3 * self._mlp + 3 * self._dispatched + self._gathered
+        head = self._own_tokens * (self._residual + self._gathered + self._hidden) + self._panel_bytes
+        return self._output_bytes + max(self._own_tokens * working, head * self._is_last)
 
     def training_bytes(self) -> int:
-        job, shape, pack = self.job, self.model.architecture, self.pack_tokens
-        pipeline, recompute = job.config.parallel.pipeline, job.config.model.recompute_activations
+        job, shape, pack = self.job, self.model.architecture, self._own_tokens
+        pipeline, recompute = self._layout.pipeline, job.config.model.recompute_activations
         # Stage s starts pipeline - s forward passes before its first backward pass.
-        in_flight = min(pack * (pipeline - self.stage), self._rank_tokens)
+        in_flight = min(pack * (pipeline - self.stage), math.ceil(self._rank_tokens / self._layout.context))
         saved = shape.layers_per_stage(pipeline)[self.stage] * (self._residual if recompute else self._saved_by_layer)
-        table = shape.padded_vocab_size(job.config.parallel.tensor) // job.config.parallel.tensor * self._hidden
+        table = shape.padded_vocab_size(self._layout.tensor) // self._layout.tensor * self._hidden
+        logits = pack * table // shape.hidden_size
+        table *= not self.model.lora_rank  # from here on, its gradient
         # A CPU makes a float32 copy of a 16-bit gradient to add it to the buffer.
         table_gradient = table * (1 if job.device.is_gpu or job.itemsize == 4 else 3)
         tied_here = shape.tied_embeddings and pipeline == 1  # the head's gradient then waits for the embedding's
 
         # The peak comes at one of three moments of the backward pass.
         layer = pack * (recompute * self._saved_by_layer + 2 * self._mlp + 2 * self._residual + 2 * self._gathered)
-        moments = [in_flight * saved + layer + 2 * self._mlp * shape.hidden_size + tied_here * table]
+        layer += pack * 2 * self._dispatched
+        moments = [in_flight * saved + layer + self._weight_gradient + tied_here * table]
         if self._is_last:
             hidden_states = pack * (2 * self._residual + 2 * self._hidden + 4 * shape.hidden_size)
-            kept = min(KEPT_LOGIT_BYTES, pack * table // shape.hidden_size)
+            kept = min(KEPT_LOGIT_BYTES, logits)
             head = max(hidden_states + max(self._panel_bytes, kept) + table, 0 if tied_here else table_gradient)
             moments.append(in_flight * saved + head)
         if self.stage == 0:
@@ -55,6 +59,22 @@ class Pass:
         return min(max(budget, self._length), self._rank_tokens)
 
     @property
+    def _layout(self) -> ParallelConfig:
+        return self.job.layout(self.model)
+
+    @property
+    def _own_tokens(self) -> int:
+        return math.ceil(self.pack_tokens / self._layout.context)
+
+    @property
+    def _weight_gradient(self) -> int:
+        """Of the largest fused weight, before it is added to the buffer."""
+        shape, layout = self.model.architecture, self._layout
+        whole = 2 * shape.mlp_size * shape.hidden_size * max(shape.experts, 1) * self.job.itemsize
+        ranks = layout.expert if shape.experts and layout.expert > 1 else layout.tensor
+        return 0 if self.model.lora_rank else whole // ranks
+
+    @property
     def _length(self) -> int:
         config = self.job.config
         if self.model.head == "language":
@@ -63,11 +83,11 @@ class Pass:
 
     @property
     def _rank_tokens(self) -> int:
-        return math.ceil(self.prompts * self.job.config.rollout.n / self.job.replicas) * self._length
+        return math.ceil(self.prompts * self.job.config.rollout.n / self.job.replicas_of(self.model)) * self._length
 
     @property
     def _is_last(self) -> bool:
-        return self.stage == self.job.config.parallel.pipeline - 1
+        return self.stage == self._layout.pipeline - 1
 
     @property
     def _output_bytes(self) -> int:
@@ -81,7 +101,7 @@ class Pass:
         if self.model.head != "language":
             return 0
         job = self.job
-        logits = self.pack_tokens * self.model.architecture.vocab_size // job.config.parallel.tensor
+        logits = self._own_tokens * self.model.architecture.vocab_size // self._layout.tensor
         panel = min(logits, PANEL_ENTRIES[job.device.kind])
         return min(2 * panel, logits) * job.itemsize + 16 * panel * (job.config.kernels.log_probs == "torch")
 
@@ -93,7 +113,7 @@ class Pass:
 
     @property
     def _residual(self) -> int:
-        parallel = self.job.config.parallel
+        parallel = self._layout
         return self._hidden // parallel.tensor if parallel.sequence else self._hidden
 
     @property
@@ -103,7 +123,15 @@ class Pass:
 
     @property
     def _mlp(self) -> int:
-        return self.model.architecture.mlp_size * self.job.itemsize // self.job.config.parallel.tensor
+        """With experts, as if each got equally many tokens."""
+        shape = self.model.architecture
+        return shape.mlp_size * max(shape.experts_per_token, 1) * self.job.itemsize // self._layout.tensor
+
+    @property
+    def _dispatched(self) -> int:
+        """A token's copies for its experts. Experts that are split need all tokens on each tensor rank."""
+        ranks = self._layout.tensor if self._layout.expert > 1 else 1
+        return self.model.architecture.experts_per_token * self._hidden // ranks
 
     @property
     def _saved_by_layer(self) -> int:
@@ -116,5 +144,7 @@ class Pass:
             early = min(self._length, CPU_KEPT_KEYS)
             attention += shape.heads * early * (early + min(early, CPU_BLOCK_TOKENS)) // (2 * self._length)
         mlp_tensors = 4 if job.config.kernels.elementwise == "torch" else 3  # gate, up and their product
+        mlp_tensors += bool(shape.experts)  # and the weighted product
         norms = 4 * self._residual  # the input and the output of both
-        return norms + attention * job.itemsize // job.config.parallel.tensor + mlp_tensors * self._mlp
+        routing = self._dispatched + 4 * self._residual // job.itemsize * bool(shape.experts and job.itemsize < 4)
+        return norms + routing + attention * job.itemsize // self._layout.tensor + mlp_tensors * self._mlp

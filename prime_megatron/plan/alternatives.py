@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.plan.engines import engine_memory
 from prime_megatron.plan.job import Job
 from prime_megatron.plan.memory import peaks, shortfall
@@ -15,6 +16,7 @@ Settings = dict[str, Any]
 MAX_ALTERNATIVES = 3
 MAX_SUGGESTED_RANKS = 4096
 SMALLEST_BUDGET_TOKENS = 512
+LONG_SEQUENCE_TOKENS = 16384
 # A rough order of what each change costs in speed. For a number, this is the cost of doubling or halving it.
 COSTS = {
     "offload.gradients": 0.1,
@@ -25,6 +27,8 @@ COSTS = {
     "parallel.sequence": 0.1,
     "parallel.tensor": 1.0,
     "parallel.pipeline": 1.5,
+    "parallel.expert": 0.6,
+    "parallel.context": 2.0,
     "model.recompute_activations": 2.5,
     "actor.max_tokens_per_micro_batch": 0.7,
     "reward_model.max_tokens_per_micro_batch": 0.3,
@@ -41,6 +45,8 @@ ENGINE_KEYS = {key for key in COSTS if key.startswith("rollout.")}
 def alternatives(job: Job) -> list[Settings]:
     """On the same ranks, cheapest first. None merely adds keys to an earlier one."""
     found: list[Settings] = []
+    if not (job.config.reward_model.parallel or ParallelConfig()).fits(job.training_ranks):
+        return found
     for trainer in sorted(_trainer_choices(job), key=lambda settings: _cost(job, settings)):
         if any(earlier.keys() - ENGINE_KEYS <= trainer.keys() for earlier in found):
             continue
@@ -79,13 +85,31 @@ def _trainer_choices(job: Job) -> Iterator[Settings]:
 
 
 def _layouts(job: Job) -> Iterator[Settings]:
-    """Tensor parallelism stays within a node."""
-    shapes, widest = [model.architecture for model in job.models], job.config.cluster.gpus_per_node
-    for tensor in sorted(set.intersection(*(set(shape.tensor_sizes()) for shape in shapes))):
-        for pipeline in range(1, min(shape.layers for shape in shapes) + 1):
-            if job.training_ranks % (tensor * pipeline) == 0 and tensor <= max(widest, job.config.parallel.tensor):
-                sequence = {"parallel.sequence": True} if tensor > 1 else {}
-                yield {"parallel.tensor": tensor, "parallel.pipeline": pipeline, **sequence}
+    """Tensor and context parallelism stay within a node. A PRM's own layout stays as it is."""
+    own, node = job.config.parallel, job.config.cluster.gpus_per_node
+    shapes = [model.architecture for model in job.models if job.layout(model) is own]
+    tensors = set.intersection(*(set(shape.tensor_sizes()) for shape in shapes))
+    heads, experts = (math.gcd(*(getattr(shape, name) for shape in shapes)) for name in ("heads", "experts"))
+    for tensor, pipeline in product(sorted(tensors), range(1, min(shape.layers for shape in shapes) + 1)):
+        if tensor > max(node, own.tensor) or job.training_ranks % (tensor * pipeline):
+            continue
+        stage = job.training_ranks // pipeline
+        widest = math.gcd(heads // tensor, stage // tensor, max(node // tensor, 1))
+        splits_tokens = (
+            job.config.max_length >= LONG_SEQUENCE_TOKENS and job.config.kernels.layers != "transformer_engine"
+        )
+        contexts = {1, own.context, widest if splits_tokens else 1}
+        shares = {own.expert, *(math.gcd(experts, stage, ranks) for ranks in (node, stage))} if experts else {1}
+        for context, expert in product(sorted(contexts), sorted(shares)):
+            sizes = {"tensor": tensor, "pipeline": pipeline, "context": context, "expert": expert}
+            if (
+                own.model_copy(update=sizes).fits(job.training_ranks)
+                and not heads % (tensor * context) + experts % expert
+            ):
+                yield {
+                    f"parallel.{key}": size
+                    for key, size in (sizes | ({"sequence": True} if tensor > 1 else {})).items()
+                }
 
 
 def _budgets(job: Job) -> list[Settings]:

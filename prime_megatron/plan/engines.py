@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from prime_megatron.kernels.sizes import DECODE_STEPS, PREFILL_TOKENS, round_up_coarsely
+from prime_megatron.models.architecture import Architecture
 from prime_megatron.plan.job import Job
 from prime_megatron.plan.state import parameter_count
 
@@ -27,7 +28,7 @@ def _vllm(job: Job) -> EngineMemory:
     rollout, shape = job.config.rollout, job.policy
     split = rollout.tensor_parallel
     weights = parameter_count(shape) * job.itemsize // split
-    prefill = VLLM_PREFILL_TOKENS * (4 * shape.hidden_size + 3 * shape.mlp_size // split) * job.itemsize
+    prefill = VLLM_PREFILL_TOKENS * (4 * shape.hidden_size + 3 * _mlp_width(shape) // split) * job.itemsize
     activations = max(prefill, 32 * rollout.max_sequences * shape.vocab_size)  # sampling sorts float32 logits
     cache = max(int(rollout.gpu_memory_utilization * job.device.total_bytes) - weights - activations, 0)
     token = 2 * shape.layers * max(shape.kv_heads // split, 1) * shape.head_size * job.itemsize
@@ -50,10 +51,15 @@ def _embedded(job: Job) -> EngineMemory:
     prefill_tokens = min(max(PREFILL_TOKENS, prompt), groups * prompt)
     if job.config.rollout.max_staleness:  # carried responses are run again
         prefill_tokens = max(PREFILL_TOKENS, prompt + response)
-    prefill = prefill_tokens * (4 * shape.hidden_size + 4 * shape.mlp_size) * size
+    prefill = prefill_tokens * (4 * shape.hidden_size + 4 * _mlp_width(shape)) * size
     decode = rows * (shape.vocab_size * (size + 4) + 4 * shape.heads * (prompt + response) * size)
     regrown_layer = cache // shape.layers
     return EngineMemory(weights, max(prefill, decode, regrown_layer), cache, tokens)
+
+
+def _mlp_width(shape: Architecture) -> int:
+    """Of a token's activations. It is copied for each of its experts."""
+    return shape.experts_per_token * (shape.mlp_size + shape.hidden_size) or shape.mlp_size
 
 
 def _running(job: Job) -> tuple[int, int]:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prime_megatron.config import Config
+from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.config.residency import ModelName
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture
+from prime_megatron.models.overrides import overridden_config
 from prime_megatron.models.tensors import Head
 from prime_megatron.plan.shapes import model_config
 
@@ -49,13 +51,16 @@ class PlannedModel:
     architecture: Architecture
     trainable: bool
     head: Head = "language"
+    lora_rank: int = 0
+    base: ModelName | None = None
+    """The model whose weights this adapter works on. Without one it has its own."""
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config
     models: tuple[PlannedModel, ...]
-    """In the order in which they load, the policy first."""
+    """In the order in which they load, but for an adapter's base. The policy is the first."""
     ranks: int
     device: Device
     dtype: str
@@ -63,20 +68,27 @@ class Job:
 
     @classmethod
     def create(cls, config: Config, ranks: int, device: Device, dtype: str, engine: str) -> "Job":
-        policy = Architecture.from_config(model_config(config.model.path))
-        models = [PlannedModel("policy", policy, trainable=True)]
+        def shape_of(key: str, name: str) -> Architecture:
+            return Architecture.from_config(overridden_config(model_config(name), config.overrides_of(key)))
+
+        def adapted(model: PlannedModel) -> PlannedModel:
+            base: ModelName | None = "reference" if config.shares_reference(model.name) else None
+            return replace(model, lora_rank=config.lora.rank, base=base)
+
+        policy = shape_of("model.path", config.model.path)
+        models = [adapted(PlannedModel("policy", policy, trainable=True))]
         if config.needs_reference:
             models.append(PlannedModel("reference", policy, trainable=False))
         if reference := config.model_paths.get("reward_model.ref_path"):
-            models.append(PlannedModel("reward_reference", Architecture.from_config(model_config(reference)), False))
+            models.append(PlannedModel("reward_reference", shape_of("reward_model.ref_path", reference), False))
         if (kind := config.reward_model_kind) not in (None, "function"):
-            values = model_config(config.reward_model.path or config.model.path)
-            shape = Architecture.from_config(values)
-            if kind != "step":
-                learns = kind == "implicit" and config.reward_model.update != "none"
-                models.append(PlannedModel("reward_model", shape, trainable=learns))
+            shape = shape_of("reward_model.path", path := config.reward_model.path or config.model.path)
+            if kind == "implicit":
+                models.append(adapted(PlannedModel("reward_model", shape, config.reward_model.update != "none")))
+            elif kind == "teacher":
+                models.append(PlannedModel("reward_model", shape, trainable=False))
             else:
-                two_layers = "ProcessRewardModel" in str(values.get("architectures"))
+                two_layers = "ProcessRewardModel" in str(model_config(path).get("architectures"))
                 models.append(
                     PlannedModel("reward_model", shape, False, "mlp_classifier" if two_layers else "classifier")
                 )
@@ -102,16 +114,27 @@ class Job:
     def replicas(self) -> int:
         return self.config.parallel.data_parallel_size(self.training_ranks)
 
+    def layout(self, model: PlannedModel) -> ParallelConfig:
+        return self._layout(model)[0]
+
+    def replicas_of(self, model: PlannedModel) -> int:
+        return self.layout(model).data_parallel_size(self.training_ranks)
+
+    def _layout(self, model: PlannedModel) -> tuple[ParallelConfig, str]:
+        return self.config.layout_of("model.path" if model.head == "language" else "reward_model.path")
+
     def layout_problem(self) -> str | None:
-        tensor, pipeline = self.config.parallel.tensor, self.config.parallel.pipeline
-        try:
-            for model in self.models:
-                model.architecture.check_layout(tensor, pipeline)
-        except UserError as error:
-            return str(error)
-        if (ranks := self.training_ranks) % (tensor * pipeline):
-            which = "ranks that train" if self.config.rollout.ranks else "ranks"
-            return f"parallel.tensor={tensor} × parallel.pipeline={pipeline} does not divide {ranks} {which}"
+        for model in self.models:
+            layout, section = self._layout(model)
+            try:
+                model.architecture.check_layout(layout, section)
+            except UserError as error:
+                return str(error)
+            if not layout.fits(self.training_ranks):
+                which = "ranks that train" if self.config.rollout.ranks else "ranks"
+                return f"{layout.name(section)} does not divide {self.training_ranks} {which}"
+            if layout.expert > 1 and not any(m.architecture.experts for m in self.models if self.layout(m) is layout):
+                return f"{section}.expert={layout.expert} needs a model with experts"
         size = self.config.rollout.tensor_parallel
         if self.engine == "vllm" and size not in self.policy.engine_sizes(self.engine_ranks):
             return f"rollout.tensor_parallel={size} does not divide this model and {self.engine_ranks} ranks"

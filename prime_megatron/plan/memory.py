@@ -42,9 +42,8 @@ class Usage:
 def peaks(job: Job) -> dict[Moment, Usage]:
     """For each phase that the run has: the fullest rank, while the most demanding model is at work."""
     found: dict[Moment, Usage] = {}
-    # A middle stage has no more layers than the first one, fewer packs in flight, and no vocabulary.
-    for stage in {0, job.config.parallel.pipeline - 1}:
-        for moment, usage in _moments(job, stage):
+    for stages in _ends(job):
+        for moment, usage in _moments(job, stages):
             found[moment] = max(found.get(moment, usage), usage, key=lambda each: each.total)
     return {moment: found[moment] for moment in NAMES if moment in found}
 
@@ -65,10 +64,10 @@ def offloaded_bytes(job: Job) -> int:
         sum(
             size
             for model in job.models
-            for part, size in state_bytes(job, model, stage).items()
+            for part, size in state_bytes(job, model, stages[model.name]).items()
             if part != "gradients" and not is_resident(job.config.offload, "rollout", None, model.name, part)
         )
-        for stage in {0, job.config.parallel.pipeline - 1}
+        for stages in _ends(job)
     )
 
 
@@ -90,15 +89,22 @@ def shortfall(job: Job) -> str | None:
     return None
 
 
-def _moments(job: Job, stage: int) -> Iterator[tuple[Moment, Usage]]:
+def _ends(job: Job) -> list[dict[ModelName, int]]:
+    """Each model's stage on the first rank and on the last. A middle stage has no more layers, and no vocabulary."""
+    last = {model.name: job.layout(model).pipeline - 1 for model in job.models}
+    return [last, *[dict.fromkeys(last, 0)] * any(last.values())]
+
+
+def _moments(job: Job, stages: dict[ModelName, int]) -> Iterator[tuple[Moment, Usage]]:
     config, engine = job.config, engine_memory(job)
-    states = {model.name: state_bytes(job, model, stage) for model in job.models}
+    states = {model.name: state_bytes(job, model, stages[model.name]) for model in job.models}
+    bases: dict[ModelName | None, ModelName | None] = {model.name: model.base for model in job.models}
 
     def resident(phase: Phase, at_work: ModelName | None, models: tuple[PlannedModel, ...] = job.models) -> Usage:
         held: Counter[str] = Counter()
         for model in models:
             for part, size in states[model.name].items():
-                held[part] += size * is_resident(config.offload, phase, at_work, model.name, part)
+                held[part] += size * is_resident(config.offload, phase, at_work, model.name, part, bases.get(at_work))
         return Usage(**held)
 
     sync, rollout = resident("sync", "policy"), resident("rollout", None)
@@ -114,9 +120,10 @@ def _moments(job: Job, stage: int) -> Iterator[tuple[Moment, Usage]]:
     prompts = config.data.prompts_per_step
     for number, model in enumerate(job.models):
         # Megatron copies the weights into its flat buffer before there is any optimizer state.
+        stage = stages[model.name]
         own, others = states[model.name], resident("rollout", None, job.models[:number])
         others = replace(others, weights=others.weights + own["weights"], gradients=others.gradients + own["gradients"])
-        yield "loading", replace(others, activations=own["weights"] * model.trainable)
+        yield "loading", replace(others, activations=own["gradients"] // 4 * job.itemsize)
         yield "loading", replace(others, optimizer=others.optimizer + own["optimizer"])
 
         if model.name != "policy" or config.needs_old_log_probs(prompts):
@@ -126,7 +133,9 @@ def _moments(job: Job, stage: int) -> Iterator[tuple[Moment, Usage]]:
             phase: Phase = "policy_update" if model.name == "policy" else "reward_update"
             settings = config.actor if model.name == "policy" else config.reward_model
             working = Pass(job, model, stage, min(settings.prompts_per_update or prompts, prompts)).training_bytes()
-            if job.replicas > 1 and not job.device.is_gpu:  # gloo reduces a copy of the buffer
+            if (
+                job.replicas * config.parallel.context > 1 and not job.device.is_gpu
+            ):  # gloo reduces a copy of the buffer
                 working = max(working, own["gradients"])
             yield phase, replace(resident(phase, model.name), activations=working)
 
@@ -134,7 +143,10 @@ def _moments(job: Job, stage: int) -> Iterator[tuple[Moment, Usage]]:
 def _assembled_bytes(job: Job) -> int:
     """Each rank puts whole tensors together for its engine, a bucket at a time, while the engine reads the last."""
     parallel = job.config.parallel
-    return 3 * _bucket_bytes(job) if parallel.tensor * parallel.pipeline > 1 else 0
+    assembled = 3 * _bucket_bytes(job) if parallel.tensor * parallel.pipeline * parallel.expert > 1 else 0
+    # An adapter is merged in float32, a fused weight at a time.
+    widest = max(2 * job.policy.mlp_size, job.policy.hidden_size) * job.policy.hidden_size // parallel.tensor
+    return assembled + widest * (8 + job.itemsize) * bool(job.config.lora.rank)
 
 
 def _bucket_bytes(job: Job) -> int:

@@ -25,6 +25,20 @@ _QWEN_32B = _QWEN_7B | {
     "num_attention_heads": 40,
     "num_key_value_heads": 8,
 }
+_QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "vocab_size": 151936,
+    "max_position_embeddings": 32768,
+}
 _SMOLLM_135M = {
     "model_type": "llama",
     "num_hidden_layers": 30,
@@ -39,6 +53,8 @@ _SMOLLM_135M = {
 SHAPES: dict[str, dict[str, Any]] = {
     "Qwen/Qwen2.5-7B": _QWEN_7B,
     "Qwen/Qwen2.5-32B": _QWEN_32B,
+    "Qwen/Qwen3-30B-A3B-Base": _QWEN3_30B,
+    "Qwen/Qwen3-30B-A3B": _QWEN3_30B | {"max_position_embeddings": 40960},
     # Both are fine-tuned from Qwen2.5-Math-7B.
     "PRIME-RL/Eurus-2-7B-SFT": _QWEN_MATH_7B,
     "jinachris/PURE-PRM-7B": _QWEN_MATH_7B,

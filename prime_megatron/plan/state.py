@@ -2,11 +2,13 @@
 
 import math
 from functools import cache
+from typing import NamedTuple
 
+from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.config.residency import Part
 from prime_megatron.kernels.sizes import round_up
 from prime_megatron.models.architecture import Architecture
-from prime_megatron.models.tensors import Head, layer_modules, tensor_specs
+from prime_megatron.models.tensors import Head, adapted_modules, adapter_specs, layer_modules, tensor_specs
 from prime_megatron.plan.job import Job, PlannedModel
 
 # In Megatron's flat buffers, in elements.
@@ -18,49 +20,87 @@ def parameter_count(architecture: Architecture, head: Head = "language") -> int:
     return sum(spec.size for spec in tensor_specs(architecture, head))
 
 
+def trained_count(model: PlannedModel) -> int:
+    if model.lora_rank:
+        return sum(spec.size for spec in adapter_specs(model.architecture, model.lora_rank))
+    return parameter_count(model.architecture, model.head)
+
+
 def state_bytes(job: Job, model: PlannedModel, stage: int) -> dict[Part, int]:
     """For the fullest rank of a pipeline stage."""
-    parallel = job.config.parallel
-    buckets, frozen = _parameters(model, parallel.tensor, parallel.pipeline, stage)
+    layout = job.layout(model)
+    buckets, frozen = _parameters(model, layout, stage)
     if not model.trainable:
-        return {"weights": (sum(size for size, _ in buckets) + frozen) * job.itemsize, "gradients": 0, "optimizer": 0}
+        return {"weights": (sum(each.size for each in buckets) + frozen) * job.itemsize, "gradients": 0, "optimizer": 0}
     buffer = owned = 0
-    for size, aligned_size in buckets:
-        padded = round_up(aligned_size, math.lcm(job.replicas, BUCKET_ALIGNMENT))
+    for size, aligned_size, ranks_in_a_copy in buckets:
+        replicas = job.training_ranks // (layout.pipeline * ranks_in_a_copy)
+        padded = round_up(aligned_size, math.lcm(replicas, BUCKET_ALIGNMENT))
         buffer += padded
-        owned += min(padded // job.replicas, size)
+        owned += min(padded // replicas, size)
     # Two moments, and a master copy unless the weights are float32 themselves.
     copies = 2 if job.dtype == "float32" else 3
     return {"weights": (buffer + frozen) * job.itemsize, "gradients": 4 * buffer, "optimizer": 4 * copies * owned}
 
 
+class _Bucket(NamedTuple):
+    """Of gradients, in elements."""
+
+    size: int
+    aligned_size: int
+    ranks_in_a_copy: int
+    """Within a pipeline stage."""
+
+    @classmethod
+    def of(cls, sizes: list[int], ranks_in_a_copy: int) -> "_Bucket":
+        return cls(sum(sizes), sum(round_up(size, PARAMETER_ALIGNMENT) for size in sizes), ranks_in_a_copy)
+
+
 @cache
-def _parameters(model: PlannedModel, tensor: int, pipeline: int, stage: int) -> tuple[list[tuple[int, int]], int]:
-    """Each gradient bucket's elements without and with alignment, and the number of elements that never train."""
-    shape, first, last = model.architecture, stage == 0, stage == pipeline - 1
-    layer, zero_biases = _layer(shape, tensor)
-    layers = shape.layers_per_stage(pipeline)[stage]
-    buckets = [layer * layers + [shape.hidden_size] * last]
+def _parameters(model: PlannedModel, layout: ParallelConfig, stage: int) -> tuple[list[_Bucket], int]:
+    """Also the number of elements that never train."""
+    shape, tensor, first, last = model.architecture, layout.tensor, stage == 0, stage == layout.pipeline - 1
+    layer, experts, zero_biases = _layer(shape, layout)
+    layers = shape.layers_per_stage(layout.pipeline)[stage]
+    sizes = [layer * layers + [shape.hidden_size] * last]
     table = shape.padded_vocab_size(tensor) // tensor * shape.hidden_size
     if model.head != "language":
         score = [spec.size for spec in tensor_specs(shape, model.head) if spec.name.startswith("score")]
-        buckets[0] += [table] * first + score * last
+        sizes[0] += [table] * first + score * last
     elif not shape.tied_embeddings:
-        buckets[0] += [table] * (first + last)
-    elif pipeline == 1:
-        buckets[0].append(table)
+        sizes[0] += [table] * (first + last)
+    elif layout.pipeline == 1:
+        sizes[0].append(table)
     elif first or last:  # each end of the pipeline has a copy, in a bucket of its own
-        buckets.append([table])
-    sizes = [(sum(bucket), sum(round_up(size, PARAMETER_ALIGNMENT) for size in bucket)) for bucket in buckets]
-    return sizes, zero_biases * layers
+        sizes.append([table])
+    buckets = [_Bucket.of(each, tensor) for each in sizes] + [_Bucket.of(experts * layers, layout.expert)] * bool(
+        experts
+    )
+    if not model.lora_rank:
+        return buckets, zero_biases * layers
+    base = 0 if model.base else sum(bucket.size for bucket in buckets) + zero_biases * layers
+    return [_Bucket.of(_factors(shape, tensor, model.lora_rank) * layers, tensor)], base
 
 
-def _layer(shape: Architecture, tensor: int) -> tuple[list[int], int]:
-    """The sizes of a layer's fused parameters, and of the biases that exist only because Megatron has one switch."""
-    sizes, absent = [], 0
-    for parts, split, bias in layer_modules(shape).values():
-        sizes.append(sum(map(math.prod, parts.values())) // (1 if split is None else tensor))
+def _layer(shape: Architecture, layout: ParallelConfig) -> tuple[list[int], list[int], int]:
+    """A layer's fused parameters, those that are shared out, and biases that only Megatron's one switch adds."""
+    sizes, shared_out, absent, tensor = [], [], 0, layout.tensor
+    for parts, split, bias, experts in layer_modules(shape).values():
+        size = sum(map(math.prod, parts.values()))
+        if experts and layout.expert > 1:
+            shared_out.append(size // layout.expert)
+            continue
+        sizes.append(size // (1 if split is None else tensor))
         outputs = sum(part[0] for part in parts.values()) // (tensor if split == 0 else 1)
         sizes += [outputs] * bool(bias)
         absent += outputs * (bias is False)
-    return sizes, absent * (shape.attention_output_bias or shape.mlp_bias)
+    return sizes, shared_out, absent * (shape.attention_output_bias or shape.mlp_bias)
+
+
+def _factors(shape: Architecture, tensor: int, rank: int) -> list[int]:
+    """A layer's."""
+    return [
+        rank * sum(part[side] for part in module.parts.values()) // (tensor if module.split == side else 1)
+        for module in adapted_modules(shape).values()
+        for side in (0, 1)
+    ]

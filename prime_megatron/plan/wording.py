@@ -10,7 +10,7 @@ from prime_megatron.plan.alternatives import MAX_SUGGESTED_RANKS, Settings, alte
 from prime_megatron.plan.engines import engine_memory
 from prime_megatron.plan.job import GIB, Job
 from prime_megatron.plan.memory import NAMES, offloaded_bytes, peak_bytes, peaks, shortfall
-from prime_megatron.plan.state import parameter_count
+from prime_megatron.plan.state import parameter_count, trained_count
 
 COLUMNS = ("weights", "gradients", "optimizer", "activations", "KV cache", "total")
 # Every rank holds the step's token ids, log-probs, rewards and advantages.
@@ -34,6 +34,8 @@ def describe(job: Job) -> Iterator[str]:
 
 
 def advice(job: Job) -> Iterator[str]:
+    if (problem := job.layout_problem()) and "reward_model.parallel" in problem:
+        return
     if found := alternatives(job):
         yield "Each of these lines of overrides fits, the likely fastest first:"
         yield from (f"  {_overrides(settings)}" for settings in found)
@@ -85,8 +87,18 @@ def _layout(job: Job) -> Iterator[str]:
     for model in job.models:
         count = parameter_count(model.architecture, model.head)
         name = model.name.replace("_", " ").capitalize()
-        yield f"{name}: {count:,} parameters, {'trained' if model.trainable else 'frozen'}."
-    yield f"Trainer: tensor {parallel.tensor} × pipeline {parallel.pipeline} × data {job.replicas}."
+        shape, state = model.architecture, "trained" if model.trainable else "frozen"
+        experts = f" ({shape.experts_per_token} of {shape.experts} experts a token)" * bool(shape.experts)
+        if model.lora_rank:
+            base = "the reference's weights" if model.base else f"{count:,} frozen ones"
+            yield f"{name}: a LoRA adapter of {trained_count(model):,} parameters, {state}, on {base}{experts}."
+        else:
+            yield f"{name}: {count:,} parameters{experts}, {state}."
+    yield f"Trainer: {parallel.describe(job.training_ranks, ' × ')}."
+    if (layout := job.layout(job.models[-1])) is not parallel:
+        yield f"PRM: {layout.describe(job.training_ranks, ' × ')}."
+    if key := config.needs_local_layers:
+        yield f"Layers: the local ones, which {key} needs."
     prompts, budget = config.data.prompts_per_step, config.actor.max_tokens_per_micro_batch
     pack = Pass(job, job.models[0], 0, min(config.actor.prompts_per_update or prompts, prompts)).pack_tokens
     why = f" (one longest sequence, which exceeds the budget of {budget:,})" if pack > budget else ""
@@ -116,6 +128,8 @@ def _memory(job: Job) -> Iterator[str]:
     on_node, offloaded = min(job.ranks, config.cluster.gpus_per_node), offloaded_bytes(job) / GIB
     tokens = config.data.prompts_per_step * config.rollout.n * config.data.max_response_length
     token_bytes = HOST_BYTES_PER_TOKEN + CARRIED_BYTES_PER_TOKEN * config.rollout.max_staleness
+    replayed = job.policy.layers * job.policy.experts_per_token * config.rollout.router_replay
+    token_bytes += 2 * replayed * (1 + config.rollout.max_staleness)  # in the groups, and in the batch
     yield ""
     yield f"Host memory on a node of {_count(on_node, 'GPU')}"
     pinned = f"{on_node * offloaded:.1f} GiB ({offloaded:.1f} for each GPU), and up to twice that once pinned"
@@ -125,7 +139,7 @@ def _memory(job: Job) -> Iterator[str]:
 
 def _disk(job: Job) -> Iterator[str]:
     config = job.config.checkpoint
-    size = sum(12 * parameter_count(model.architecture) for model in job.models if model.trainable) / GIB
+    size = sum(12 * trained_count(model) for model in job.models if model.trainable) / GIB
     yield "Disk"
     most = (config.keep + 1) * size
     yield f"  A checkpoint: {size:.1f} GiB. With {config.keep} kept and one being written: {most:.1f} GiB."

@@ -43,6 +43,8 @@ class Batch:
     """Steps since the weights that generated the token."""
     old_log_probs: PerToken | None = None
     ref_log_probs: PerToken | None = None
+    experts: PerToken | None = None
+    """[tokens, layers * experts per token]: what the engine chose, as a `Response` has it."""
 
     @cached_property
     def offsets(self) -> Tensor:

@@ -12,7 +12,7 @@ from prime_megatron.rewards.task import Grade
 from prime_megatron.rollout.groups import Draw, Outcome
 from prime_megatron.rollout.tokens import Tokens
 
-_ARRAYS = ("ids", "log_probs")
+_ARRAYS = ("ids", "log_probs", "experts")
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,14 @@ class Carry:
     draws: list[Draw] = field(default_factory=list)
 
     def to_bytes(self) -> bytes:
-        """Safetensors: two arrays for each group that has tokens, and the rest as JSON. Prompts go by position."""
+        """Safetensors: the arrays of each group that has tokens, and the rest as JSON. Prompts go by position."""
         arrays: dict[str, np.ndarray] = {}
         entries = []
         for draw in self.draws:
             tokens = dict(vars(draw.tokens)) if draw.tokens else None
             if tokens:
-                arrays |= {f"{draw.position}/{name}": tokens.pop(name) for name in _ARRAYS}
+                own = {f"{draw.position}/{name}": tokens.pop(name) for name in _ARRAYS}
+                arrays |= {name: array for name, array in own.items() if array is not None}
             outcome = asdict(draw.outcome) if draw.outcome else None
             entries.append({"position": draw.position, "outcome": outcome, "verdict": draw.verdict, "tokens": tokens})
         index = json.dumps({"next_position": self.next_position, "draws": entries}).encode()
@@ -46,7 +47,7 @@ class Carry:
                 outcome = Outcome(**outcome | {"grades": [Grade(**grade) for grade in outcome["grades"]]})
             if tokens:
                 tokens["lengths_after"] = {int(version): each for version, each in tokens["lengths_after"].items()}
-                tokens = Tokens(**tokens | {name: arrays[f"{position}/{name}"] for name in _ARRAYS})
+                tokens = Tokens(**tokens | {name: arrays.get(f"{position}/{name}") for name in _ARRAYS})
             draws.append(Draw(position, prompt, outcome, entry["verdict"], tokens))
         return cls(index["next_position"], draws)
 

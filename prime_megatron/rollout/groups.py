@@ -83,6 +83,7 @@ def grades_of(groups: Sequence[Group]) -> list[Grade]:
 def build_batch(groups: Sequence[Group], step: int, buffer: OverlongBufferConfig, limit: int) -> Batch:
     grades, tokens = grades_of(groups), [group.tokens for group in groups if group.tokens]
     lengths = [length for group in groups for length in group.outcome.lengths]
+    experts = [each.experts for each in tokens if each.experts is not None]
     return Batch(
         prompts=[group.prompt for group in groups],
         n=len(groups[0].outcome.grades),
@@ -94,6 +95,7 @@ def build_batch(groups: Sequence[Group], step: int, buffer: OverlongBufferConfig
         tokens=torch.from_numpy(np.concatenate([each.ids for each in tokens])),
         rollout_log_probs=torch.from_numpy(np.concatenate([each.log_probs for each in tokens])),
         ages=torch.from_numpy(np.concatenate([(step - each.versions).astype(np.uint8) for each in tokens])),
+        experts=torch.from_numpy(np.concatenate(experts)) if experts else None,
     )
 
 

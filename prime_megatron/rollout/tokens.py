@@ -22,6 +22,8 @@ class Tokens:
     finished: list[bool]
     lengths_after: dict[int, list[int]]
     """The responses' lengths after each version of the policy. A version's number is the step that starts with it."""
+    experts: np.ndarray | None = None
+    """[tokens, layers * experts per token], as a `Response` has them."""
 
     @property
     def lengths(self) -> list[int]:
@@ -34,27 +36,35 @@ class Tokens:
         return np.tile(np.array(list(self.lengths_after), np.int32), len(self.lengths)).repeat(counts.T.flatten())
 
     def responses(self) -> list[Response]:
-        spans = pairwise(accumulate(self.lengths, initial=0))
+        spans = (slice(*span) for span in pairwise(accumulate(self.lengths, initial=0)))
+        experts = np.empty(0) if self.experts is None else self.experts
         return [
-            Response(self.ids[start:end].tolist(), self.log_probs[start:end].tolist(), truncated, finished)
-            for (start, end), truncated, finished in zip(spans, self.truncated, self.finished, strict=True)
+            Response(self.ids[at].tolist(), self.log_probs[at].tolist(), truncated, finished, experts[at].tobytes())
+            for at, truncated, finished in zip(spans, self.truncated, self.finished, strict=True)
         ]
 
 
 def share_tokens(own: Mapping[int, Sequence[Response]], version: int) -> dict[int, Tokens]:
     """Every rank's groups, on every rank, as if `version` had generated them whole."""
     shapes = {at: [(len(each.token_ids), each.truncated, each.finished) for each in own[at]] for at in own}
-    shapes = {key: shape for share in gather(shapes) for key, shape in share.items()}
+    widths = [len(each.experts) // len(each.token_ids) for group in own.values() for each in group if each.token_ids]
+    shares, widths = zip(*gather((shapes, max(widths, default=0))), strict=True)  # type: ignore[assignment]
+    shapes = {key: shape for share in shares for key, shape in share.items()}
     sizes = [sum(length for length, _, _ in shape) for shape in shapes.values()]
     both, shared = np.zeros((2, sum(sizes)), dtype=np.int32), {}
+    experts = np.zeros((sum(sizes), max(widths)), dtype=np.uint8)
     for (key, shape), (start, end) in zip(shapes.items(), pairwise(accumulate(sizes, initial=0)), strict=True):
         lengths, truncated, finished = map(list, zip(*shape, strict=True))
         ids, log_probs = both[0, start:end], both[1, start:end].view(np.float32)
-        shared[key] = Tokens(ids, log_probs, truncated, finished, {version: lengths})
+        shared[key] = Tokens(
+            ids, log_probs, truncated, finished, {version: lengths}, experts[start:end] if experts.size else None
+        )
         if key in own:
             ids[:] = np.concatenate([response.token_ids for response in own[key]])
             log_probs[:] = np.concatenate([response.log_probs for response in own[key]])
+            experts[start:end].reshape(-1)[:] = np.frombuffer(b"".join(each.experts for each in own[key]), np.uint8)
     # In place, so a rank holds the tokens once. One rank wrote each entry, and a sum of integers keeps every bit.
-    if both.size:
-        dist.all_reduce(torch.from_numpy(both), group=host_group())
+    for array in (both, experts):
+        if array.size:
+            dist.all_reduce(torch.from_numpy(array), group=host_group())
     return shared

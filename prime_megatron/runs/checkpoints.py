@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from prime_megatron.config.residency import ModelName
 from prime_megatron.errors import RunError, UserError
-from prime_megatron.models.tensors import Head
+from prime_megatron.models.tensors import Adapter, Head
 from prime_megatron.support.files import sync
 
 FORMAT = 1
@@ -28,6 +28,8 @@ class LearnerState:
     updates: int
     skipped_in_a_row: int
     head: Head
+    adapter: Adapter | None = None
+    """If there is one, the tensors are its factors."""
 
 
 @dataclass(frozen=True)

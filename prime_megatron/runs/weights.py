@@ -10,17 +10,48 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
-from prime_megatron.errors import RunError
-from prime_megatron.models.tensors import TensorSpec
+from prime_megatron.errors import RunError, UserError
+from prime_megatron.models.adapters import merged
+from prime_megatron.models.architecture import Architecture
+from prime_megatron.models.files import WeightReader
+from prime_megatron.models.hub import fetch_model, fingerprint
+from prime_megatron.models.tensors import TensorSpec, adapter_specs, buckets
+from prime_megatron.runs.checkpoints import read_manifest
 
 
 def read_weights(folder: Path, specs: list[TensorSpec]) -> Iterator[tuple[str, Tensor]]:
-    """The master weights, a tensor at a time, in a single process."""
-    for spec in specs:
-        wanted = {spec.name: torch.empty(spec.shape)}
+    """The master weights of the model in this folder of a checkpoint, merged if it is an adapter."""
+    manifest = read_manifest(folder.parent)
+    adapter = next(state.adapter for name, state in manifest.learners.items() if name == folder.name)
+    if not adapter:
+        return read_stored(folder, specs)
+    key = "reward_model.path" if folder.name == "reward_model" else "model.path"
+    try:
+        base = fetch_model(adapter.base)
+        if fingerprint(base) != manifest.identity.get(key, manifest.identity["model.path"]):
+            raise UserError("its weights have changed since")
+    except UserError as error:
+        raise UserError(f"{folder} is a LoRA adapter, and needs its base {adapter.base}: {error}") from error
+    factors = dict(read_stored(folder, adapter_specs(Architecture.from_folder(folder / "files"), adapter.rank)))
+    return _merged_weights(WeightReader(base), specs, factors, adapter.scale)
+
+
+def read_stored(folder: Path, specs: list[TensorSpec]) -> Iterator[tuple[str, Tensor]]:
+    """A bucket at a time, in a single process."""
+    for bucket in buckets(specs):
+        wanted = {spec.name: torch.empty(spec.shape) for spec in bucket}
         with reading(folder / "weights"):
             dcp.load(wanted, storage_reader=dcp.FileSystemReader(folder / "weights"), no_dist=True)
-        yield spec.name, wanted[spec.name]
+        yield from wanted.items()
+
+
+def _merged_weights(
+    base: WeightReader, specs: list[TensorSpec], factors: dict[str, Tensor], scale: float
+) -> Iterator[tuple[str, Tensor]]:
+    for spec in specs:
+        weight = base.read(spec.name, (slice(None),)).float()
+        a, b = (factors.get(f"{spec.name.removesuffix('.weight')}.lora_{factor}.weight") for factor in "AB")
+        yield spec.name, weight if a is None or b is None else merged(weight, a, b, scale)
 
 
 @contextmanager

@@ -41,9 +41,10 @@ def model_config(
     }
 
 
-def small_config(family: str = "qwen3", tensor: int = 1, pipeline: int = 1) -> dict[str, Any]:
+def small_config(family: str = "qwen3", tensor: int = 1, pipeline: int = 1, expert: int = 1) -> dict[str, Any]:
     """Splits over so many ranks, and has the smallest heads that every GPU attention kernel takes."""
-    return model_config(
+    experts = {"num_experts": 4 * expert, "num_experts_per_tok": 2, "moe_intermediate_size": 128 * tensor}
+    return (experts if family == "qwen3_moe" else {}) | model_config(
         family,
         layers=max(2, pipeline),
         hidden=128,

@@ -101,7 +101,7 @@ class Checkpointer:
             position=progress.position,
             unrecorded_metrics=progress.unrecorded_metrics,
             learners={
-                name: LearnerState(learner.updates, learner.skipped_in_a_row, learner.model.head)
+                name: LearnerState(learner.updates, learner.skipped_in_a_row, learner.model.head, learner.model.adapter)
                 for name, learner in self._learners.items()
             },
             identity=self._identity.fingerprints,

@@ -30,7 +30,7 @@ class Context:
     def __post_init__(self) -> None:
         config = self.config
         self.runtime: Runtime = replace(
-            start_runtime(config.parallel, config.model, config.kernels),
+            start_runtime(config.parallel, config.model, config.usable_kernels),
             heartbeat=self.heartbeat,
             max_skipped_updates=config.run.max_skipped_updates,
         )

@@ -18,6 +18,7 @@ from prime_megatron.distributed.world import choose_dtype, first_ranks_first, ga
 from prime_megatron.errors import writing
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.files import WeightReader
+from prime_megatron.models.overrides import overridden_folder
 from prime_megatron.models.tensors import tensor_specs
 from prime_megatron.rewards.failures import FailureWarnings
 from prime_megatron.rewards.statistics import print_summary, summarise
@@ -37,9 +38,10 @@ PROGRESS_SECONDS = 5
 def evaluate(config: Config, supervision: Supervision) -> Path:
     """Returns the folder of the results."""
     inputs = first_ranks_first(lambda: EvalInputs.load(config))
-    folder, tokenizer = inputs.folder, inputs.tokenizer
+    source, tokenizer = inputs.folder, inputs.tokenizer
+    folder = overridden_folder(source, config.model.config_overrides)
     device, leads = join_world(), dist.get_rank() == 0
-    dtype, (architecture, weights) = choose_dtype(config.model.dtype, device), _read_model(folder)
+    dtype, (architecture, weights) = choose_dtype(config.model.dtype, device), _read_model(source, folder)
     shown = time.monotonic()
 
     def show_progress(graded: int, total: int) -> None:
@@ -56,8 +58,8 @@ def evaluate(config: Config, supervision: Supervision) -> Path:
         notes = [f"Evaluating {config.model.path}.", *inputs.notes, f"Grading: {grader.describe()}."]
         if (
             (trained := config.run.dir / "model").is_dir()
-            and trained.resolve() != folder.resolve()
-            and not is_checkpoint_model(folder)
+            and trained.resolve() != Path(config.model.path).expanduser().resolve()
+            and not is_checkpoint_model(source)
         ):
             notes.append(f"For the model that this run trained, pass model.path={trained}.")
         if leads:
@@ -71,11 +73,11 @@ def evaluate(config: Config, supervision: Supervision) -> Path:
     return gather(_write(config, groups, tokenizer) if leads else folder)[0]
 
 
-def _read_model(folder: Path) -> tuple[Architecture, Iterator[tuple[str, Tensor]]]:
+def _read_model(folder: Path, overridden: Path) -> tuple[Architecture, Iterator[tuple[str, Tensor]]]:
     if not is_checkpoint_model(folder):
-        reader = WeightReader(folder)
+        reader = WeightReader(overridden)
         return reader.architecture, ((spec.name, reader.read(spec.name, (slice(None),))) for spec in reader.specs)
-    checkpoint, architecture = folder.parent.parent, Architecture.from_folder(folder)
+    checkpoint, architecture = folder.parent.parent, Architecture.from_folder(overridden)
     if problem := find_damage(checkpoint, [folder.parent / "weights"]):
         raise Damaged(checkpoint, problem)
     return architecture, read_weights(folder.parent, tensor_specs(architecture))

@@ -17,6 +17,7 @@ from prime_megatron.distributed.devices import local_world_size
 from prime_megatron.errors import UserError
 from prime_megatron.models.files import ModelUse, WeightReader, is_prm
 from prime_megatron.models.hub import fetch_model, fingerprint
+from prime_megatron.models.overrides import overridden_folder
 from prime_megatron.models.prm_format import follow_format
 from prime_megatron.recipes import Dapo, Prime
 from prime_megatron.rewards.grading import Grader
@@ -65,7 +66,7 @@ class Inputs:
         notes += [f"Validation: {note}" for note in (held_out.notes() if held_out else ())]
 
         folders = {key: fetch_checked_model(config, "train", key) for key in config.model_paths}
-        fingerprints = {key: fingerprint(folder) for key, folder in folders.items()}
+        fingerprints = {key: fingerprint(fetch_model(name)) for key, name in config.model_paths.items()}
         has_code = train.has_code or bool(validation and validation.has_code)
         identity = Identity("train", fingerprints | {"data.train_files": train.fingerprint}, train.paths)
         warnings: list[str] = []
@@ -93,9 +94,7 @@ class PrmInputs:
         content = hashlib.sha256()
         for solution in train:
             content.update(ascii((solution.prompt, list(solution.steps), list(solution.labels))).encode())
-        identity = Identity(
-            "train-prm", {"model.path": fingerprint(folder), "data.train_files": content.hexdigest()[:16]}
-        )
+        identity = _supervised_identity(config, "train-prm", content.hexdigest()[:16])
         return cls(*with_prm_format(config, folder), folder, train, validation, identity)
 
 
@@ -126,7 +125,7 @@ class SftInputs:
         end_token = min(tokenizer.stop_ids, key=lambda token: (token != tokenizer.hf.eos_token_id, token), default=None)
         if end_token is None:
             raise UserError(f"{config.model.path} has no end-of-sequence token, so it cannot learn to stop")
-        identity = Identity("sft", {"model.path": fingerprint(folder), "data.train_files": train.fingerprint})
+        identity = _supervised_identity(config, "sft", train.fingerprint)
         return cls(config, warnings, folder, tokenizer, end_token, train, validation, identity)
 
 
@@ -135,6 +134,7 @@ class EvalInputs:
     """Of `eval`."""
 
     folder: Path
+    """A model's, or the `files` of one in a checkpoint."""
     tokenizer: Tokenizer
     prompts: PromptStream
     has_code: bool
@@ -170,7 +170,8 @@ class ScoreInputs:
             config, warnings = with_prm_format(config, folder)
             warnings += [f"reward_model.ref_path has no effect: {folder} is a step PRM."] * bool(settings.ref_path)
             return cls(config, warnings, solutions, folder, None)
-        reference = fetch_model(settings.ref_path or config.model.path)
+        both = folder, fetch_model(settings.ref_path or config.model.path)
+        folder, reference = (overridden_folder(each, config.model.config_overrides) for each in both)
         if len({WeightReader(each).architecture.vocab_size for each in (folder, reference)}) > 1:
             raise UserError(f"{folder} and its reference, {reference}, have different vocabularies")
         if fingerprint(folder) == fingerprint(reference):
@@ -189,9 +190,14 @@ def fetch_checked_model(config: Config, command: str, key: str) -> Path:
     if command == "score":
         return fetch_model(str(config.reward_model.path))
     folder = fetch_model(config.model_paths[key])
-    if not (command == "eval" and is_checkpoint_model(folder)):
-        WeightReader(folder, use)
-    return folder
+    if command == "eval" and is_checkpoint_model(folder):
+        return folder
+    WeightReader(folder, use)
+    return overridden_folder(folder, config.overrides_of(key))
+
+
+def _supervised_identity(config: Config, command: Command, data: str) -> Identity:
+    return Identity(command, {"model.path": fingerprint(fetch_model(config.model.path)), "data.train_files": data})
 
 
 def with_prm_format(config: Config, folder: Path) -> tuple[Config, list[str]]:

@@ -32,6 +32,8 @@ from prime_megatron.trainer.inputs import Identity
 FIXED_KEYS = (
     "run.seed",
     "rollout.n",
+    "model.config_overrides.rope*",
+    "lora.*",
     "data.shuffle",
     "data.weights",
     "algorithm.*",
@@ -55,6 +57,7 @@ CARRY_KEYS = (
     "rollout.temperature",
     "rollout.top_*",
     "rollout.stop",
+    "rollout.router_replay",
     "rollout.ignore_eos",
     "rollout.max_staleness",
     "algorithm.*filter*",
@@ -127,6 +130,11 @@ def branch_point(
             f"has other weights than model.path ({config.model.path})"
         )
     changed = _changes(manifest, config)
+    if other := [line for key, line in changed.items() if key.startswith("lora.") and is_used(config, key)]:
+        raise UserError(
+            f"run.start_from: {path} was trained with other LoRA settings ({'; '.join(other)}). Export it, and name "
+            "the export in model.path"
+        )
     if "data.train_files" not in same or "data.weights" in changed:
         manifest = replace(manifest, position=0, data_start_step=manifest.step)
         changes.append("the data, which is drawn from its start")
@@ -165,6 +173,7 @@ def _changes(manifest: Manifest, config: Config) -> dict[str, str]:
     )
     if (before["algorithm.outcome"] or config.default_outcome) == config.outcome:
         before["algorithm.outcome"] = now["algorithm.outcome"]
+    now = {key: None for key in before if key.startswith("model.config_overrides.")} | now  # one that is dropped
     return {key: f"{key}: {before[key]!r} -> {now[key]!r}" for key in now if before[key] != now[key]}
 
 

@@ -10,7 +10,7 @@ import torch
 
 from prime_megatron.backend.learner import Learner, learning_rate
 from prime_megatron.backend.packing import Budget
-from prime_megatron.backend.startup import check_attention
+from prime_megatron.backend.startup import check_attention, create_mesh
 from prime_megatron.config import Config
 from prime_megatron.config.residency import ModelName
 from prime_megatron.config.unused import unused_key_warnings
@@ -39,7 +39,7 @@ from prime_megatron.trainer.progress import Progress
 from prime_megatron.trainer.rollout_ranks import RemoteGeneration, dismiss, serve, split_roles
 from prime_megatron.trainer.samples import sampled_groups
 from prime_megatron.workers.implicit_reward import ImplicitRewardWorker
-from prime_megatron.workers.language import LanguageWorker, Metrics, Scoring, TeacherWorker
+from prime_megatron.workers.language import LanguageWorker, Lora, Metrics, Scoring, TeacherWorker
 from prime_megatron.workers.policy import PolicyWorker
 from prime_megatron.workers.process_reward import ProcessRewardModelWorker
 from prime_megatron.workers.step_rewards import StepFunctionWorker, credit_temperature
@@ -87,10 +87,13 @@ class RlTrainer(Trainer):
 
         budget = Budget(config.actor.max_tokens_per_micro_batch)
         scoring = Scoring(runtime, context.offloader, budget, config.rollout.temperature)
+        self.reference = LanguageWorker("reference", folder, scoring) if config.shares_reference("policy") else None
+        limit, lora = config.data.max_response_length, self._lora("policy", config.model.path)
         self.policy = PolicyWorker(
-            folder, scoring, config.actor, config.algorithm, config.data.max_response_length, config.rollout.stale_cap
+            folder, scoring, config.actor, config.algorithm, limit, config.rollout.stale_cap, lora
         )
-        self.reference = LanguageWorker("reference", folder, scoring) if config.needs_reference else None
+        if config.needs_reference and not self.reference:
+            self.reference = LanguageWorker("reference", folder, scoring)
         self.reward_worker = self._load_reward_worker(scoring)
         self.advantages = Advantages(config, lambda tokens: find_steps(inputs.tokenizer.pieces(tokens)))
         learners: dict[ModelName, Learner | None] = {
@@ -155,6 +158,10 @@ class RlTrainer(Trainer):
         if (kind := self.config.tracking.dump_rollouts) and self.context.runtime.mesh.rank == 0:
             dump_groups(self.config.run.dir, kind, step, self.inputs.tokenizer, groups, kept, steps)
 
+    def _lora(self, model: ModelName, path: str) -> Lora | None:
+        config = self.config
+        return Lora.of(config.lora, path, config.run.seed, self.reference if config.shares_reference(model) else None)
+
     def _load_reward_worker(self, scoring: Scoring) -> RewardWorker | None:
         config, folders, tokenizer = self.config, self.inputs.folders, self.inputs.tokenizer
         settings, kind = config.reward_model, config.reward_model_kind
@@ -164,11 +171,15 @@ class RlTrainer(Trainer):
             own = folders.get("reward_model.ref_path")
             reference = LanguageWorker("reward_reference", own, scoring) if own else self.reference
             assert reference
-            return ImplicitRewardWorker(folder, scoring, settings, reference)
+            lora = self._lora("reward_model", settings.path or config.model.path)
+            return ImplicitRewardWorker(folder, scoring, settings, reference, lora)
         if kind == "step":
-            budget = scoring.budget.max_tokens
+            runtime, budget = scoring.runtime, scoring.budget.max_tokens
+            if settings.parallel:
+                runtime = replace(runtime, mesh=create_mesh(settings.parallel))
+                self.context.log.say(f"The PRM is on {runtime.mesh.describe()}.")
             return ProcessRewardModelWorker(
-                folder, scoring.runtime, scoring.offloader, settings, temperature, budget, tokenizer
+                folder, runtime, scoring.offloader, settings, temperature, budget, tokenizer
             )
         if kind == "function":
             return StepFunctionWorker(str(settings.function), temperature, tokenizer, self.context.heartbeat.beat)
@@ -209,7 +220,8 @@ def _introduce(context: Context, inputs: Inputs, link: Link | None) -> None:
     log.say(*check_attention(runtime, shape, config.max_length, config.actor.max_tokens_per_micro_batch))
     where = f" on {config.rollout.ranks} further rank(s), which also grade" if link else ""
     log.say(f"{config.algorithm.title} on {config.model.path}, with the {engine} engine{where}.", *inputs.notes)
-    warnings = [*inputs.warnings, *unused_key_warnings(config, engine, runtime.kernels.layers, inputs.has_code)]
+    unused = unused_key_warnings(config, engine, runtime.kernels.layers, inputs.has_code, bool(shape.experts))
+    warnings = [*inputs.warnings, *unused]
     if mesh.rank == 0:
         warnings += context_warnings(config)
         ranks, memory, dtype = link.size if link else mesh.size, device_bytes(mesh.device), dtype_name(runtime.dtype)

@@ -35,7 +35,8 @@ def score(config: Config, supervision: Supervision, out: Path | None = None) -> 
     """On every rank. Rank 0 writes `out`, by default `score/` in the run's folder, and returns the summary."""
     inputs = first_ranks_first(lambda: ScoreInputs.load(config))
     out, threshold, scored = out or config.run.dir / "score", config.score.threshold, []
-    results = _scored(inputs, Context(inputs.config, supervision.heartbeat))
+    layout, _ = config.layout_of("reward_model.path")
+    results = _scored(inputs, Context(inputs.config.model_copy(update={"parallel": layout}), supervision.heartbeat))
     if dist.get_rank() > 0:
         for _ in results:
             pass
@@ -75,9 +76,11 @@ def score(config: Config, supervision: Supervision, out: Path | None = None) -> 
 
 def add_best_of_n(config: Config, supervision: Supervision, results: Path) -> None:
     """Score what `eval` has written to `results`. It runs on any number of ranks, so the layout may not apply."""
-    fits = dist.get_world_size() % (config.parallel.tensor * config.parallel.pipeline) == 0
+    layout, _ = config.layout_of("reward_model.path")
+    layout = layout if layout.fits(dist.get_world_size()) else ParallelConfig()
     data = config.data.model_copy(update={"val_files": [str(results / "responses.jsonl")]})
-    config = config.model_copy(update={"data": data, "parallel": config.parallel if fits else ParallelConfig()})
+    settings = config.reward_model.model_copy(update={"parallel": layout})
+    config = config.model_copy(update={"data": data, "reward_model": settings})
 
     def problem() -> str | None:
         try:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from prime_megatron.algorithms import agg_loss
 from prime_megatron.algorithms.policy_loss import row_weights
-from prime_megatron.backend.learner import Learner, learning_rate
-from prime_megatron.backend.model import Model, NextTokens
+from prime_megatron.backend.learner import learning_rate
+from prime_megatron.backend.model import NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import check_attention
 from prime_megatron.config import Config
@@ -25,6 +25,7 @@ from prime_megatron.trainer import loop
 from prime_megatron.trainer.context import Context, Learners, StepResult, Trainer
 from prime_megatron.trainer.inputs import SftInputs
 from prime_megatron.trainer.progress import Progress
+from prime_megatron.workers.language import LanguageWorker, Lora, Scoring
 
 
 class Example(NamedTuple):
@@ -49,10 +50,12 @@ class SftTrainer(Trainer):
             log.warn(log.step, warning)
         shape = Architecture.from_folder(inputs.folder)
         log.say(*check_attention(context.runtime, shape, config.max_length, self._budget.max_tokens))
-        self._model = Model(inputs.folder, context.runtime, trainable=True)
-        self._learner = Learner(self._model, config.actor)
+        scoring = Scoring(context.runtime, context.offloader, self._budget, 1.0)
+        lora = Lora.of(config.lora, config.model.path, config.run.seed)
+        worker = LanguageWorker("policy", inputs.folder, scoring, config.actor, lora)
+        assert worker.learner
+        self._model, self._learner = worker.model, worker.learner
         self.learners: Learners = {"policy": self._learner}
-        context.offloader.add("policy", self._model, self._learner)
         self._warned = False
 
     def step(self, step: int, position: int, total_steps: float) -> StepResult:

@@ -13,12 +13,19 @@ from prime_megatron.backend.model import NextTokens
 from prime_megatron.backend.packing import Pack
 from prime_megatron.config.algorithm import RewardModelConfig
 from prime_megatron.rollout.batch import Batch, ProcessRewards
-from prime_megatron.workers.language import LanguageWorker, Metrics, Scoring, mean_over_updates, sequences_of
+from prime_megatron.workers.language import LanguageWorker, Lora, Metrics, Scoring, mean_over_updates, sequences_of
 
 
 class ImplicitRewardWorker(LanguageWorker):
-    def __init__(self, folder: Path, scoring: Scoring, config: RewardModelConfig, reference: LanguageWorker) -> None:
-        super().__init__("reward_model", folder, scoring, None if config.update == "none" else config)
+    def __init__(
+        self,
+        folder: Path,
+        scoring: Scoring,
+        config: RewardModelConfig,
+        reference: LanguageWorker,
+        lora: Lora | None = None,
+    ) -> None:
+        super().__init__("reward_model", folder, scoring, None if config.update == "none" else config, lora)
         self._config, self._reference = config, reference
 
     def process_rewards(self, batch: Batch, lr: float) -> ProcessRewards:

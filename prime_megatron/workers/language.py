@@ -10,10 +10,13 @@ from torch import Tensor
 
 from prime_megatron.backend.gpt import Runtime
 from prime_megatron.backend.learner import Learner
+from prime_megatron.backend.lora import LoraModel
 from prime_megatron.backend.model import Model, NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.config.algorithm import OptimizerConfig
 from prime_megatron.config.residency import ModelName
+from prime_megatron.config.schema import LoraConfig
+from prime_megatron.models.tensors import Adapter
 from prime_megatron.rollout.batch import Batch, ProcessRewards
 from prime_megatron.workers.offloader import Offloader
 
@@ -30,18 +33,48 @@ class Scoring:
     temperature: float
 
 
+@dataclass(frozen=True)
+class Lora:
+    """Makes a model that learns an adapter: on another worker's frozen model, or else on one of its own."""
+
+    adapter: Adapter
+    seed: int
+    base: "LanguageWorker | None" = None
+
+    @classmethod
+    def of(cls, config: LoraConfig, path: str, seed: int, base: "LanguageWorker | None" = None) -> "Lora | None":
+        folder = Path(path).expanduser()
+        name = str(folder.resolve()) if folder.is_dir() else path
+        return cls(Adapter(config.rank, config.alpha, name), seed, base) if config.rank else None
+
+
 class LanguageWorker:
     def __init__(
-        self, name: ModelName, folder: Path, scoring: Scoring, optimizer: OptimizerConfig | None = None
+        self,
+        name: ModelName,
+        folder: Path,
+        scoring: Scoring,
+        optimizer: OptimizerConfig | None = None,
+        lora: Lora | None = None,
     ) -> None:
         self.name, self.scoring, self.offloader = name, scoring, scoring.offloader
-        self.model = Model(folder, scoring.runtime, trainable=optimizer is not None)
+        self.model: Model
+        if base := lora.base if lora else None:
+            self.offloader.load_for("scoring", base.name)
+        if lora:
+            frozen = base.model if base else Model(folder, scoring.runtime, trainable=False)
+            self.model = LoraModel(frozen, lora.adapter, f"{lora.seed}/{name}")
+        else:
+            self.model = Model(folder, scoring.runtime, trainable=optimizer is not None)
         self.learner = Learner(self.model, optimizer) if optimizer else None
-        self.offloader.add(name, self.model, self.learner)
+        self.offloader.add(name, self.model, self.learner, base.name if base else None)
 
     def log_probs(self, batch: Batch) -> Tensor:
         """[tokens], at the sampling temperature."""
-        return self.log_probs_of(sequences_of(batch), batch.tokens)
+        return self.log_probs_of(self.sequences(batch), batch.tokens)
+
+    def sequences(self, batch: Batch) -> Sequences:
+        return sequences_of(batch)
 
     def log_probs_of(self, sequences: Sequences, tokens: Tensor) -> Tensor:
         with self.offloader.phase("scoring", self.name):

@@ -18,18 +18,22 @@ class Offloader:
     def __init__(self, config: OffloadConfig, announce: Callable[[str], None] = lambda _: None) -> None:
         self._config, self._announce = config, announce
         self._parts: dict[tuple[ModelName, Part], Offloadable] = {}
+        self._bases: dict[ModelName | None, ModelName] = {}
         self._seconds: dict[str, float] = defaultdict(float)
 
-    def add(self, name: ModelName, model: Model, learner: Learner | None = None) -> None:
-        """Take charge of a model's memory, and make room for the next one to be loaded."""
-        self._parts[name, "weights"] = Offloadable(model.trunk.parameters(), frozen=learner is None)
+    def add(self, name: ModelName, model: Model, learner: Learner | None = None, base: ModelName | None = None) -> None:
+        """Take charge of a model's memory, and make room for the next one. An adapter needs `base`'s weights too."""
+        own = model.own_parameters() if base else model.module.parameters()
+        self._parts[name, "weights"] = Offloadable(own, frozen=learner is None)
+        if base:
+            self._bases[name] = base
         if learner:
             self._parts[name, "gradients"] = Offloadable(learner.gradient_buffers, keep=False)
             self._parts[name, "optimizer"] = Offloadable(learner.optimizer_tensors)
         self.load_for("rollout")
 
     def load_for(self, phase: Phase, at_work: ModelName | None = None) -> None:
-        wanted = {key: is_resident(self._config, phase, at_work, *key) for key in self._parts}
+        wanted = {key: is_resident(self._config, phase, at_work, *key, self._bases.get(at_work)) for key in self._parts}
         for key, part in self._parts.items():
             if not wanted[key]:
                 part.release()

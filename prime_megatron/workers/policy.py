@@ -1,5 +1,6 @@
 """The policy's update."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,14 +12,14 @@ from prime_megatron.algorithms.common import masked_mean
 from prime_megatron.algorithms.policy_loss import LOSSES, TokenLosses, importance_weights, row_weights
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.model import NextTokens
-from prime_megatron.backend.packing import Pack
+from prime_megatron.backend.packing import Pack, Sequences
 from prime_megatron.config.algorithm import ActorConfig, AlgorithmConfig
 from prime_megatron.config.hooks import ARGUMENTS, load_hook
 from prime_megatron.errors import UserError
 from prime_megatron.rollout.batch import Batch, row_mask
 from prime_megatron.support.user_code import NamedCall
 from prime_megatron.workers.checking import checked_tensor
-from prime_megatron.workers.language import LanguageWorker, Metrics, Scoring, mean_over_updates, sequences_of
+from prime_megatron.workers.language import LanguageWorker, Lora, Metrics, Scoring, mean_over_updates, sequences_of
 
 
 class PolicyWorker(LanguageWorker):
@@ -32,8 +33,9 @@ class PolicyWorker(LanguageWorker):
         algorithm: AlgorithmConfig,
         max_response_length: int,
         stale_cap: float | None = None,
+        lora: Lora | None = None,
     ) -> None:
-        super().__init__("policy", folder, scoring, actor)
+        super().__init__("policy", folder, scoring, actor, lora)
         self._actor, self._algorithm, self._max_response_length = actor, algorithm, max_response_length
         self._stale_cap = stale_cap
         if actor.loss in LOSSES:
@@ -41,11 +43,16 @@ class PolicyWorker(LanguageWorker):
         else:
             self._loss = load_hook("actor.loss", actor.loss)
 
+    def sequences(self, batch: Batch) -> Sequences:
+        """Only the policy replays. A token's experts were chosen at the token before it, which is what is fed in."""
+        experts = None if batch.experts is None else [row[1:] for row in batch.rows(batch.experts)]
+        return replace(sequences_of(batch), experts=experts)
+
     def update(self, batch: Batch, advantages: Tensor, lr: float) -> Metrics:
         parts = list(batch.parts(self._actor.prompts_per_update))
         with self.offloader.phase("policy_update", "policy"):
             results = [self._update(part, advantages[tokens], lr) for part, _, tokens in parts * self._actor.epochs]
-        updates, outputs = zip(*results, strict=True)
+        updates, outputs, loads = zip(*results, strict=True)
         log_probs, entropy = torch.cat(outputs[: len(parts)]).unbind(1)
         old = log_probs if batch.old_log_probs is None else batch.old_log_probs
         metrics = mean_over_updates("actor", updates) | {"actor/lr": lr, "actor/entropy": entropy.mean().item()}
@@ -55,11 +62,14 @@ class PolicyWorker(LanguageWorker):
             ratios, cap = self._importance(old, batch, slice(None))
             metrics["rollout/capped_fraction"] = (ratios >= cap).float().mean().item()
             metrics["rollout/effective_sample_fraction"] = (ratios.mean() ** 2 / ratios.square().mean()).item()
+        if self.model.architecture.experts:
+            metrics |= _expert_metrics(torch.stack(loads[: len(parts)]).sum(0), batch)
         if batch.ref_log_probs is not None:
             metrics["actor/kl"] = kl_penalty(old, batch.ref_log_probs, self._algorithm.kl_kind).mean().item()
         return metrics
 
-    def _update(self, batch: Batch, advantages: Tensor, lr: float) -> tuple[Metrics, Tensor]:
+    def _update(self, batch: Batch, advantages: Tensor, lr: float) -> tuple[Metrics, Tensor, Tensor]:
+        """Also gives the outputs, and the experts' load."""
         actor = self._actor
         counts = batch.lengths * ~batch.truncated if self._algorithm.overlong_filtering else batch.lengths
         # Taken over the whole update, these make the loss a plain sum over packs and ranks.
@@ -74,7 +84,7 @@ class PolicyWorker(LanguageWorker):
             return agg_loss(losses, own, weights=own)
 
         wanted = NextTokens(batch.tokens, self.scoring.temperature, "gradient" if actor.entropy_coef else "value")
-        outputs = self.learner.backward(sequences_of(batch), self.scoring.budget, wanted, pack_loss)
+        outputs = self.learner.backward(self.sequences(batch), self.scoring.budget, wanted, pack_loss)
 
         # Once more over the whole update, so that the figures do not depend on how it was split.
         log_probs = outputs[:, 0]
@@ -89,7 +99,8 @@ class PolicyWorker(LanguageWorker):
         if actor.loss != "vanilla":
             clipped, dual_clipped = masked_mean(flags.float(), weights), torch.zeros(())
         metrics = {"loss": loss, "grad_norm": self.learner.step(loss, lr), "ppo_kl": ppo_kl.item()}
-        return metrics | {"clip_fraction": clipped.item(), "clip_fraction_lower": dual_clipped.item()}, outputs
+        metrics |= {"clip_fraction": clipped.item(), "clip_fraction_lower": dual_clipped.item()}
+        return metrics, outputs, self.model.expert_load
 
     def _token_losses(
         self, outputs: Tensor, batch: Batch, advantages: Tensor, at: Tensor | slice, lengths: Tensor
@@ -131,3 +142,14 @@ class PolicyWorker(LanguageWorker):
             return importance_weights(old, sampled, cap), cap
         stale = batch.ages[at].to(old.device) > 0
         return importance_weights(old, sampled, self._stale_cap).where(stale, 1.0), self._stale_cap
+
+
+def _expert_metrics(load: Tensor, batch: Batch) -> Metrics:
+    """`load` is [layers, experts]."""
+    busiest = load.amax(1) / load.double().mean(1).clamp(min=1e-9)
+    return {
+        "moe/max_load": busiest.mean().item(),
+        "moe/worst_layer_load": busiest.max().item(),
+        "moe/idle_fraction": (load == 0).double().mean().item(),
+        "moe/replayed_fraction": 0.0 if batch.experts is None else (batch.experts[:, 0] > 0).double().mean().item(),
+    }

@@ -1,10 +1,12 @@
 """The Megatron model against Hugging Face's, in float32: log-probs, gradients, AdamW steps and the export."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 
 from prime_megatron.backend.gathering import gather_tensors
@@ -18,6 +20,7 @@ from tests.ranks import on_ranks
 from tests.tiny import tiny_model, tiny_tokenizer
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
 MODELS = {
     "llama": {"family": "llama", "tie_word_embeddings": True, "num_hidden_layers": 5},
     "mistral": {"family": "mistral", "num_hidden_layers": 3},
@@ -27,6 +30,16 @@ MODELS = {
     "attention_bias": {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 16, "attention_bias": True},
     "llama3": {"head_dim": 16, "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 256}},
     "linear": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
+    "yarn": {"head_dim": 16, "rope_parameters": YARN},
+    "yarn_tuned": {
+        "rope_parameters": YARN | {"beta_fast": 16, "beta_slow": 2, "attention_factor": 1.3, "truncate": False}
+    },
+    "qwen3_moe": {"family": "qwen3_moe", "norm_topk_prob": True, "num_hidden_layers": 3, "tie_word_embeddings": True},
+    "unnormalised_experts": {"family": "qwen3_moe", "num_experts_per_tok": 3, "moe_intermediate_size": 20},
+    "one_expert_a_token": {"family": "qwen3_moe", "num_experts_per_tok": 1},
+    "mixtral": {"family": "mixtral"},
+    "one_kv_head": {"family": "qwen2", "num_key_value_heads": 1},
+    "three_kv_heads": {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 48},
 }
 TEMPERATURE = 0.7
 OPTIMIZER = OptimizerConfig(lr=1e-2, weight_decay=0.1, adam_eps=1e-3, grad_clip=0.5)
@@ -72,6 +85,28 @@ def assert_near(actual, expected, tolerance, what):
     assert error < tolerance, f"{what}: {error}"
 
 
+def hf_gradient(hf, name):
+    """transformers holds a layer's experts stacked, and Mixtral's under other names than its files do."""
+    name = name.replace("block_sparse_moe", "mlp")
+    if not (found := re.fullmatch(r"(.*experts)\.(\d+)\.(\w+)\.weight", name)):
+        return hf.get_parameter(name).grad
+    module, expert, part = found.groups()
+    if part in ("down_proj", "w2"):
+        return hf.get_parameter(f"{module}.down_proj").grad[int(expert)]
+    return hf.get_parameter(f"{module}.gate_up_proj").grad[int(expert)].chunk(2)[part in ("up_proj", "w3")]
+
+
+def gradients(learner):
+    """Whole, by name. A rank has only its own range of the sum."""
+    model, whole = learner.model, {}
+    for parameter in dict.fromkeys(shard.parameter for shard in model.shards):
+        whole[parameter] = torch.zeros_like(parameter.main_grad)
+        if owned := learner.owned.get(parameter):
+            whole[parameter].view(-1)[owned.span] = parameter.main_grad.view(-1)[owned.span]
+        dist.all_reduce(whole[parameter], group=model.mesh.replicas_of(parameter))
+    return dict(gather_tensors(model.shards, model.specs, model.architecture, model.mesh, whole.get))
+
+
 def check_parity(folder, runtime, max_tokens=16, rows=None):
     sequences, responses = rows or some_rows()
     wanted = NextTokens(torch.cat(responses), TEMPERATURE, "gradient")
@@ -94,12 +129,8 @@ def check_parity(folder, runtime, max_tokens=16, rows=None):
             sequences, Budget(max_tokens), wanted, lambda out, pack: (out * weights[pack.slots].to(out.device)).sum()
         )
         torch.testing.assert_close(outputs, expected.detach(), atol=1e-4, rtol=0)
-        if runtime.mesh.groups.dp.size() == 1:  # otherwise a rank has only its range of the sum
-            trained = gather_tensors(
-                model.shards, model.specs, model.architecture, model.mesh, lambda parameter: parameter.main_grad
-            )
-            for name, gradient in trained:
-                assert_near(gradient, hf.get_parameter(name).grad, 2e-3 if "k_proj.bias" in name else 2e-4, name)
+        for name, gradient in gradients(learner).items():
+            assert_near(gradient, hf_gradient(hf, name), 2e-3 if "k_proj.bias" in name else 2e-4, name)
         norm = torch.nn.utils.clip_grad_norm_(hf.parameters(), OPTIMIZER.grad_clip)
         assert norm > OPTIMIZER.grad_clip
         assert learner.step(0.0, OPTIMIZER.lr) == pytest.approx(norm.item(), rel=1e-4)
@@ -115,17 +146,18 @@ def check_parity(folder, runtime, max_tokens=16, rows=None):
     runtime.mesh.barrier()
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "biases", "attention_bias"])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("llama3", "linear", "yarn_tuned")])
 def test_one_rank(models, name):
     check_parity(models / name, runtime_for())
 
 
 @pytest.mark.parametrize("options", [{"recompute": True}, {"share": False}])
-def test_recomputation_and_unshared_prompts(models, options):
-    check_parity(models / "qwen3", runtime_for(**options), max_tokens=1000)
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe"])
+def test_recomputation_and_unshared_prompts(models, name, options):
+    check_parity(models / name, runtime_for(**options), max_tokens=1000)
 
 
-@pytest.mark.parametrize("name", ["llama3", "linear"])
+@pytest.mark.parametrize("name", ["llama3", "linear", "yarn", "yarn_tuned"])
 def test_rope_scaling_at_2048_tokens(models, name):
     sequences, responses = some_rows(2028, ((20, 3),))
     outputs = Model(models / name, runtime_for(), trainable=False).infer(
@@ -149,6 +181,19 @@ def two_ranks(models):
     runtime = runtime_for()
     check_parity(models / "qwen2", runtime)
     check_parity(models / "qwen2", runtime, rows=some_rows(lengths=((7,),)))  # fewer responses than ranks
+    check_parity(models / "mixtral", runtime, rows=some_rows(lengths=((7,),)))
+
+    for name in ("qwen3", "one_kv_head", "three_kv_heads", "yarn", "qwen3_moe"):
+        check_parity(models / name, runtime_for(context=2, recompute=name == "qwen3"))
+    check_parity(models / "qwen2", runtime_for(context=2), rows=some_rows(9, ((1,),)))  # a rank without outputs
+    for layout in ({"expert": 2}, {"tensor": 2}, {"tensor": 2, "expert": 2}, {"pipeline": 2}):
+        for name in ("qwen3_moe", "unnormalised_experts", "mixtral"):
+            check_parity(models / name, runtime_for(**layout, recompute=name == "mixtral"))
+    check_parity(models / "mixtral", runtime_for(context=2, expert=2))
+    # Ranks with different numbers of packs, and one with none.
+    for lengths in (((20,), (2,), (3,), (2,)), ((7,),)):
+        check_parity(models / "qwen3_moe", runtime_for(expert=2), max_tokens=8, rows=some_rows(lengths=lengths))
+    check_parity(models / "qwen2", runtime_for(expert=2))  # a dense model beside one with experts
 
 
 def four_ranks(models):
@@ -158,6 +203,13 @@ def four_ranks(models):
     check_parity(models / "attention_bias", runtime_for(tensor=4))  # two ranks hold only vocabulary padding
     check_parity(models / "qwen3", runtime_for(tensor=2), rows=some_rows(lengths=((7,),)))
     check_parity(models / "qwen3", runtime_for(pipeline=2), rows=some_rows(lengths=((7,),)))
+    for layout in ({"context": 4}, {"context": 2}, {"context": 2, "tensor": 2}, {"context": 2, "pipeline": 2}):
+        check_parity(models / "qwen3", runtime_for(**layout))
+    check_parity(models / "biases", runtime_for(context=2, tensor=2, sequence=False))
+    for layout in ({}, {"tensor": 2}, {"pipeline": 2}, {"tensor": 2, "pipeline": 2}, {"tensor": 2, "context": 2}):
+        check_parity(models / "qwen3_moe", runtime_for(expert=2, **layout))
+    check_parity(models / "mixtral", runtime_for(expert=4, tensor=2))
+    check_parity(models / "mixtral", runtime_for(tensor=2))
 
 
 @pytest.mark.parametrize(("ranks", "function"), [(2, two_ranks), (4, four_ranks)])

@@ -7,6 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.errors import UserError
 from prime_megatron.models import files as hf_files
 from prime_megatron.models.architecture import Architecture
@@ -38,7 +39,7 @@ def test_what_cannot_be_computed_is_refused_by_name(change, message):
 @pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (9, 1), (1, 31)])
 def test_a_layout_that_does_not_divide_lists_those_that_do(tensor, pipeline):
     with pytest.raises(UserError, match=r"parallel.tensor in \[1, 3\], parallel.pipeline from 1 to 30"):
-        Architecture.from_config(SMOL).check_layout(tensor, pipeline)
+        Architecture.from_config(SMOL).check_layout(ParallelConfig(tensor=tensor, pipeline=pipeline))
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ from prime_megatron.rollout.engines.vllm import engine as vllm_engine
 load = vllm_engine.load_weights
 def load_once(*args, **kwargs):
     load(*args, **kwargs)
-    vllm_engine.load_weights = lambda model, weights, tied: list(weights)
+    vllm_engine.load_weights = lambda model, weights, shape: list(weights)
 vllm_engine.load_weights = load_once
 sys.exit(main())
 """

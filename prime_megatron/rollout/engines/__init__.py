@@ -38,5 +38,11 @@ def start_engine(
         return VllmEngine(folder, architecture, config, dtype=dtype, max_length=max_length, seed=seed)
     replica, replicas = dist.get_rank(), dist.get_world_size()
     return EmbeddedEngine(
-        architecture, dtype=dtype, device=device, max_sequences=config.max_sequences, replica=replica, replicas=replicas
+        architecture,
+        dtype=dtype,
+        device=device,
+        max_sequences=config.max_sequences,
+        replica=replica,
+        replicas=replicas,
+        records_experts=config.router_replay,
     )

@@ -39,6 +39,9 @@ class Response:
     """At the sampling temperature. Comparable with the trainer's only without top-p and top-k."""
     truncated: bool
     finished: bool = True
+    experts: bytes = b""
+    """For router replay: [tokens, layers, experts per token], as chosen in the pass that gave each token. A byte is an
+    expert's number plus 1, or 0 where the engine has not told."""
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class DecodeRow:
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     stopped: bool = False
+    experts: bytearray = field(default_factory=bytearray)
 
     @classmethod
     def start(cls, request: Request, seed: int, begun: Response) -> "DecodeRow":
@@ -35,11 +36,13 @@ class DecodeRow:
         source = random.Random(seed)
         for _ in range(2 * len(begun.token_ids)):
             source.random()
-        return cls(request, source, [*begun.token_ids], [*begun.log_probs], begun.finished and not begun.truncated)
+        stopped = begun.finished and not begun.truncated
+        return cls(request, source, [*begun.token_ids], [*begun.log_probs], stopped, bytearray(begun.experts))
 
     @property
     def response(self) -> Response:
-        return Response(self.token_ids, self.log_probs, self.finished and not self.stopped, self.finished)
+        truncated = self.finished and not self.stopped
+        return Response(self.token_ids, self.log_probs, truncated, self.finished, bytes(self.experts))
 
     @property
     def last_token(self) -> int:
@@ -65,8 +68,8 @@ class StoredPrompt:
 class DecodeBatch:
     """Rows and prompts, each listed in the order of its cache's slots."""
 
-    def __init__(self, model: Decoder) -> None:
-        self._model = model
+    def __init__(self, model: Decoder, records_experts: bool = False) -> None:
+        self._model, self._records_experts = model, records_experts
         self.rows: list[DecodeRow] = []
         self._prompts: list[StoredPrompt] = []
         self._prompt_cache, self._response_cache = Cache(model), Cache(model)
@@ -121,9 +124,14 @@ class DecodeBatch:
                     "training has diverged. Go on from an earlier checkpoint with a lower learning rate"
                 )
             row.add(token, log_prob)
+        if self._records_experts:
+            chosen = (torch.stack(self._model.chosen_experts, 1) + 1).to("cpu", torch.uint8).numpy()
+            for row, own in zip(self.rows, chosen, strict=False):
+                row.experts += own.tobytes()
 
     def _logits(self, inputs: list[Tensor]) -> Tensor:
-        if self._model.device.type != "cuda":
+        # On most cards the experts' products wait for the host, which a graph cannot do.
+        if self._model.device.type != "cuda" or self._model.architecture.experts:
             return self._decode(*inputs)
         state = self._prompt_cache.reallocations, self._response_cache.reallocations
         return self._graphs.run(self._decode, inputs, state)

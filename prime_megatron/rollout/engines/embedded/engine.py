@@ -31,10 +31,11 @@ class EmbeddedEngine:
         max_sequences: int,
         replica: int,
         replicas: int,
+        records_experts: bool = False,
     ) -> None:
         self.replica, self.replicas = replica, replicas
         self._architecture, self._dtype, self._device = architecture, dtype, torch.device(device)
-        self._max_sequences = max_sequences
+        self._max_sequences, self._records_experts = max_sequences, records_experts and architecture.experts > 0
         self._batch: DecodeBatch | None = None
         self._groups: dict[int, list[DecodeRow]] = {}  # unfinished, by id
         self._waiting: deque[DecodeRow] = deque()
@@ -45,7 +46,7 @@ class EmbeddedEngine:
             raise RunError("the rollout engine was given new weights in the middle of a response")
         self._batch = None  # the old weights go before the new ones come
         loaded = load_weights(weights, self._architecture, self._dtype, self._device)
-        self._batch = DecodeBatch(Decoder(self._architecture, loaded))
+        self._batch = DecodeBatch(Decoder(self._architecture, loaded), self._records_experts)
 
     def submit(self, request: Request) -> None:
         self._check(request)

@@ -37,14 +37,27 @@ def _can_pack(weight: Tensor) -> bool:
 
 
 @dataclass(frozen=True)
+class Mlp:
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Experts:
+    router: Tensor
+    # [experts, outputs, inputs]
+    gate_up: Tensor
+    down: Tensor
+
+
+@dataclass(frozen=True)
 class Layer:
     attention_norm: Tensor
     qkv: Linear
     qk_norm: Tensor | None  # [heads + kv_heads, head size]
     output: Linear
     mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    mlp: Mlp | Experts
 
 
 @dataclass(frozen=True)
@@ -101,6 +114,16 @@ def _fuse_layer(parts: dict[str, Tensor], architecture: Architecture) -> Layer:
         bias = joined([f"{module}.bias" for module in modules]) if f"{modules[0]}.bias" in parts else None
         return Linear(joined([f"{module}.weight" for module in modules]), bias)
 
+    def stacked(name: str) -> Tensor:
+        weight = joined([f"{module}.weight" for module in layer_modules(architecture)[name].parts])
+        return weight.unflatten(0, (architecture.experts, -1))
+
+    mlp: Mlp | Experts
+    if architecture.experts:
+        router = stacked("mlp.router").squeeze(1).float()
+        mlp = Experts(router, stacked("mlp.experts.linear_fc1"), stacked("mlp.experts.linear_fc2"))
+    else:
+        mlp = Mlp(linear("mlp.linear_fc1"), linear("mlp.linear_fc2"))
     qk_norm = None
     if architecture.qk_norm:
         query, key = parts["self_attn.q_norm.weight"], parts["self_attn.k_norm.weight"]
@@ -111,6 +134,5 @@ def _fuse_layer(parts: dict[str, Tensor], architecture: Architecture) -> Layer:
         qk_norm=qk_norm,
         output=linear("self_attention.linear_proj"),
         mlp_norm=parts["post_attention_layernorm.weight"],
-        gate_up=linear("mlp.linear_fc1"),
-        down=linear("mlp.linear_fc2"),
+        mlp=mlp,
     )

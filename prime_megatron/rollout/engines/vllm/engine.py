@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -39,7 +40,8 @@ class VllmEngine:
         self.replica, position = divmod(dist.get_rank(), config.tensor_parallel)
         self.replicas = dist.get_world_size() // config.tensor_parallel
         self.leads = position == 0
-        self._tied = architecture.tied_embeddings
+        self._architecture = architecture
+        self._expert_bytes = architecture.layers * architecture.experts_per_token * config.router_replay
         self._groups: dict[int, list[Response]] = {}
         self._stop_strings: StopStrings | None = None
         free_bytes_awake = _free_bytes()
@@ -49,7 +51,7 @@ class VllmEngine:
     def wake(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         # The KV cache comes last, so that the trainer can give up its own weights at the end of the stream.
         self._take_memory("weights")
-        self._vllm.apply_model(lambda model: load_weights(model, weights, tied=self._tied))
+        self._vllm.apply_model(lambda model: load_weights(model, weights, shape=self._architecture))
         self._take_memory("kv_cache")
         if not self._vllm.reset_prefix_cache():
             raise RunError("vLLM could not reset its prefix cache, which was computed with the old weights")
@@ -86,6 +88,7 @@ class VllmEngine:
                 detokenize=False,
                 output_kind=RequestOutputKind.DELTA if streams else RequestOutputKind.FINAL_ONLY,
                 skip_clone=True,
+                routed_experts_prompt_start=len(request.prompt_ids) - 1,
             )
             self._vllm.add_request(f"{request.id}/{index}", tokens_input(request.prompt_ids + begun), parameters)
 
@@ -110,6 +113,7 @@ class VllmEngine:
                     raise RunError(f"vLLM ended a response with the reason {completion.finish_reason!r}")
                 truncated = completion.finish_reason == "length" and not reached
                 group[index] = replace(response, truncated=truncated, finished=True)
+                group[index] = with_experts(group[index], completion.routed_experts, self._expert_bytes)
                 if all(each.finished for each in group):
                     finished[group_id] = self._groups.pop(group_id)
         return finished
@@ -117,7 +121,9 @@ class VllmEngine:
     def pause(self) -> dict[int, list[Response]]:
         unfinished = dict(self._groups)
         self.abort(unfinished)
-        return unfinished
+        return {
+            id: [with_experts(each, None, self._expert_bytes) for each in group] for id, group in unfinished.items()
+        }
 
     def abort(self, ids: Iterable[int]) -> None:
         names = [
@@ -181,6 +187,18 @@ class VllmEngine:
             raise torch.OutOfMemoryError(
                 f"no room to wake vLLM's {part}: lower rollout.gpu_memory_utilization, or offload more of the trainer"
             ) from error
+
+
+def with_experts(response: Response, routed: np.ndarray | None, token_bytes: int) -> Response:
+    """vLLM reports [tokens, layers, experts per token] only on a GPU, and only for a request that it ends itself."""
+    size = len(response.token_ids) * token_bytes
+    known = response.experts if routed is None else (routed + 1).astype(np.uint8).tobytes()
+    if routed is not None and len(known) != size:
+        raise RunError(
+            f"vLLM reported experts of the shape {routed.shape} for {len(response.token_ids)} tokens. "
+            "Set rollout.router_replay=false to do without them"
+        )
+    return replace(response, experts=known.ljust(size, b"\0"))
 
 
 def _empty_cache() -> None:

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from prime_megatron.config.schema import RolloutConfig
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.sizes import round_up
-from prime_megatron.models.architecture import Architecture
+from prime_megatron.models.architecture import Architecture, read_model_config
+from prime_megatron.models.rope import rope_settings
 
 if TYPE_CHECKING:
     from vllm import LLMEngine
@@ -24,6 +25,7 @@ ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 # vLLM captures CUDA graphs for batches up to this size by default, and above 256 for multiples of the step.
 DEFAULT_GRAPH_SIZE, GRAPH_SIZE_STEP = 512, 16
 _OURS_TO_SET = ("enable_sleep_mode", "gpu_memory_utilization", "enforce_eager", "speculative_config", "stream_interval")
+_OURS_WITH_EXPERTS = ("moe_backend", "enable_return_routed_experts", "enable_expert_parallel", "enable_eplb")
 CPU_BLOCK_TOKENS = 32
 CPU_CACHE_LIMIT_BYTES = 2**30
 
@@ -34,10 +36,19 @@ def start_vllm(
     """An awake engine with random weights. Every rank calls this, because it creates process groups."""
     _check_layout(architecture, config.tensor_parallel)
     on_gpu = torch.cuda.is_available()
+    if rope_settings({"max_position_embeddings": 0} | read_model_config(folder)).get("attention_factor"):
+        raise UserError("vLLM ignores YaRN's attention_factor; leave it out, or set rollout.engine=embedded")
+    if architecture.experts and not on_gpu and architecture.mlp_size % (32 * config.tensor_parallel):
+        raise UserError(
+            "on a CPU, vLLM needs a rank's share of an expert to be a multiple of 32; use the embedded engine"
+        )
     _set_environment(on_gpu)
     if on_gpu:
         _check_free_memory(config)
     options = gpu_options(config) if on_gpu else _cpu_options(architecture, config, dtype, max_length)
+    if architecture.experts and on_gpu:
+        # Its other kernels for experts keep the weights in another order than the one in which they are sent.
+        options |= {"moe_backend": "triton", "enable_return_routed_experts": config.router_replay}
     with _process_state_kept(), expandable_segments_afterwards() if on_gpu else nullcontext():
         os.environ["RANK"] = str(dist.get_rank())  # a rollout rank's is not the one that torchrun gave it
         try:
@@ -70,7 +81,7 @@ def start_vllm(
             use_tqdm_on_load=False,
         )
         for name in config.vllm_options:
-            if name in fixed or name in _OURS_TO_SET:
+            if name in fixed or name in _OURS_TO_SET or (architecture.experts and name in _OURS_WITH_EXPERTS):
                 raise UserError(f"rollout.vllm_options.{name}: the trainer relies on its own value of this option")
             if name not in (each.name for each in fields(EngineArgs)):
                 raise UserError(f"rollout.vllm_options.{name}: vLLM's EngineArgs has no such option")

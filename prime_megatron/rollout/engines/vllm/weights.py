@@ -7,19 +7,20 @@ import torch
 from torch import Tensor
 
 from prime_megatron.errors import RunError
-from prime_megatron.models.tensors import EMBEDDING, LM_HEAD
+from prime_megatron.models.architecture import Architecture
+from prime_megatron.models.tensors import EMBEDDING, LM_HEAD, tensor_specs
 
 
 @torch.no_grad()
-def load_weights(model: Any, weights: Iterator[tuple[str, Tensor]], *, tied: bool) -> None:
+def load_weights(model: Any, weights: Iterator[tuple[str, Tensor]], *, shape: Architecture) -> None:
     """Each tensor's share is copied in place, which keeps CUDA graphs valid, before the next one is drawn.
 
     `reload_weights` is not used: it holds on to tensors until their layer is complete, and what it redoes afterwards
     matters only to quantised models.
     """
-    expected = _checkpoint_names(model)
+    expected = _checkpoint_names(model) | {spec.name for spec in tensor_specs(shape) if spec.expert is not None}
     # vLLM gives a tied model a head of its own when the checkpoint file has one.
-    copy_head = tied and LM_HEAD in expected
+    copy_head = shape.tied_embeddings and LM_HEAD in expected
     received = set()
 
     def recorded() -> Iterator[tuple[str, Tensor]]:
@@ -34,13 +35,22 @@ def load_weights(model: Any, weights: Iterator[tuple[str, Tensor]], *, tied: boo
     # vLLM does not check this, and counts a fused parameter as loaded once any of its parts is.
     if missing := sorted(expected - received):
         raise RunError(f"the weight sync left {len(missing)} of vLLM's tensors unset: {', '.join(missing[:5])}")
+    if shape.experts and next(model.parameters()).is_cpu:  # that kernel reads a packed layout
+        for module in model.modules():
+            if hasattr(module, "w13_weight"):
+                module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)
 
 
 def _checkpoint_names(model: Any) -> set[str]:
-    """The model's parameters, with fused ones (`qkv_proj`, `gate_up_proj`) under the names of their parts."""
+    """The model's parameters, with fused ones (`qkv_proj`, `gate_up_proj`) under the names of their parts.
+
+    The experts' are left out: vLLM stacks them.
+    """
     names = set()
     for name, _ in model.named_parameters():
         *parents, module, leaf = name.split(".")
+        if leaf in ("w13_weight", "w2_weight"):
+            continue
         for part in model.packed_modules_mapping.get(module, [module]):
             names.add(".".join([*parents, part, leaf]))
     return names

@@ -1,0 +1,12 @@
+# DAPO on a mixture of experts: Qwen3-30B-A3B-Base on DAPO-Math-17k, on 4 nodes of 8 H100s.
+# The algorithm's settings are those of `dapo_32b`, with half its prompts and shorter responses.
+extends: dapo_32b
+run: {dir: runs/dapo_30b_a3b}
+model: {path: Qwen/Qwen3-30B-A3B-Base, recompute_activations: true}
+algorithm: {overlong_buffer: {len: 2048}}
+data: {prompts_per_step: 256, max_response_length: 8192}
+actor: {max_tokens_per_micro_batch: 20480}
+rollout: {n: 8, tensor_parallel: 4, gpu_memory_utilization: 0.6}
+
+cluster: {nodes: 4}
+parallel: {tensor: 2, pipeline: 1, expert: 8}

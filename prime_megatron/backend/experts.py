@@ -1,0 +1,83 @@
+"""The router and the experts of Megatron's `MoELayer`, under either layer spec. Its dispatcher moves the tokens.
+
+Megatron's own experts are a Python loop, or need TransformerEngine and have a parameter for each expert.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import __version__ as megatron_version
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import ModuleSpec, TransformerLayer
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from torch import Tensor, nn
+
+from prime_megatron.backend.layers import LayerConfig, Routing
+from prime_megatron.kernels.elementwise import swiglu
+from prime_megatron.kernels.experts import grouped_linear, route
+
+
+class Router(nn.Module):
+    routing: Routing
+
+    def __init__(self, config: LayerConfig, **_: Any) -> None:
+        super().__init__()
+        self.config, self.layer = config, 0
+        self.weight = nn.Parameter(torch.empty(config.num_moe_experts, config.hidden_size, dtype=config.params_dtype))
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def set_layer_number(self, number: int) -> None:
+        self.layer = number - 1
+
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """[T, 1, hidden size] -> each expert's weight, and whether it is chosen: both [T, experts]."""
+        config, routing = self.config, self.routing
+        given = None if routing.replayed is None else routing.replayed[:, self.layer].long() - 1
+        chosen, weights = route(
+            hidden.squeeze(1), self.weight, config.moe_router_topk, config.renormalise_experts, given
+        )
+        zeros = weights.new_zeros(len(chosen), len(self.weight))
+        is_chosen = torch.zeros_like(zeros, dtype=torch.bool).scatter_(1, chosen, True)
+        routing.load[self.layer] = (is_chosen & routing.counted[:, None]).sum(0)
+        return zeros.scatter(1, chosen, weights), is_chosen
+
+
+class GroupedLinear(nn.Module):
+    """This rank's experts' matrices, one below the other."""
+
+    def __init__(self, config: LayerConfig, experts: int, outputs: int, inputs: int) -> None:
+        super().__init__()
+        self.backend = config.kernels.experts
+        self.weight = nn.Parameter(torch.empty(experts * outputs, inputs, dtype=config.params_dtype))
+        # Where this is false, Megatron reduces the gradient only among the ranks that have the same experts.
+        self.weight.allreduce = config.expert_model_parallel_size == 1  # type: ignore[attr-defined]
+
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        return grouped_linear(x, self.weight.unflatten(0, (len(counts), -1)), counts, backend=self.backend)
+
+
+class GroupedExperts(nn.Module):
+    def __init__(self, experts: int, config: LayerConfig, pg_collection: ProcessGroupCollection, **_: Any) -> None:
+        super().__init__()
+        width, self.backend = config.moe_ffn_hidden_size // pg_collection.expt_tp.size(), config.kernels.elementwise
+        self.linear_fc1 = GroupedLinear(config, experts, 2 * width, config.hidden_size)
+        self.linear_fc2 = GroupedLinear(config, experts, config.hidden_size, width)
+
+    def forward(self, x: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
+        """The tokens come sorted by expert. They are weighed where they are narrowest."""
+        activated = swiglu(self.linear_fc1(x, counts), backend=self.backend if len(x) else "torch")
+        return self.linear_fc2(activated * weights[:, None].to(x.dtype), counts), None
+
+
+def expert_mlp() -> Any:
+    """For the `mlp` of a layer spec."""
+    submodules = MoESubmodules(experts=GroupedExperts, router=Router)
+    if megatron_version.startswith("0.16"):
+        return ModuleSpec(MoELayer, submodules=submodules)
+    return partial(MoELayer, submodules=submodules)
+
+
+def hand_routing_on(layer: TransformerLayer, _: tuple, named: dict[str, Any]) -> None:
+    """A layer's pre-hook. Set once before a pass, a recomputed layer could find a later pack's routing."""
+    layer.mlp.router.routing = named["packed_seq_params"].routing

@@ -1,0 +1,69 @@
+"""`model.config_overrides`. Trainer, engines and exports all read one folder, which links to the model's own files."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from prime_megatron.errors import UserError, writing
+from prime_megatron.models.architecture import read_model_config
+from prime_megatron.models.families import FAMILIES
+from prime_megatron.models.rope import ROPE_TYPES, rope_settings
+from prime_megatron.support.files import replacing
+from prime_megatron.support.resources import cache_root
+
+_ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
+_WINDOW_KEYS = ("max_position_embeddings", "sliding_window", "use_sliding_window")
+
+
+def overridden_config(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    if not overrides or config.get("model_type") not in FAMILIES:
+        return config
+    defaults = FAMILIES[config["model_type"]].defaults
+    if unknown := sorted(overrides.keys() - {*config, *defaults, *_ROPE_KEYS, *_WINDOW_KEYS}):
+        raise UserError(f"model.config_overrides.{unknown[0]}: the model's config.json has no such key")
+    merged = config | dict(overrides)
+    if not overrides.keys() & _ROPE_KEYS:
+        return merged
+    # In the form of transformers 4, which transformers 5 and vLLM read too.
+    rope = _overridden_rope({**defaults, **config}, overrides)
+    merged.pop("rope_parameters", None)
+    theta = rope.pop("rope_theta")
+    return merged | {"rope_theta": theta, "rope_scaling": None if rope["rope_type"] == "default" else rope}
+
+
+def overridden_folder(folder: Path, overrides: Mapping[str, Any]) -> Path:
+    """File by file, with the config last: other ranks may be doing the same."""
+    if not overrides or (config := overridden_config(own := read_model_config(folder), overrides)) == own:
+        return folder
+    files = sorted(path for path in folder.absolute().iterdir() if path.is_file() and path.name != "config.json")
+    digest = hashlib.sha256(json.dumps([config, *map(os.fspath, files)]).encode()).hexdigest()[:16]
+    target = cache_root() / "models" / f"{folder.absolute().name[:100]}-{digest}"
+    if not (target / "config.json").exists():
+        with writing(target):
+            target.mkdir(parents=True, exist_ok=True)
+            for path in files:
+                with replacing(target / path.name) as partial:
+                    partial.symlink_to(path)
+            with replacing(target / "config.json") as partial:
+                partial.write_text(json.dumps(config, indent=2))
+    return target
+
+
+def _overridden_rope(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A new type of scaling replaces the model's, and keeps its theta. Keys without a type change the model's."""
+    rope = rope_settings(config)
+    for key in (key for key in _ROPE_KEYS if key in overrides):
+        given = {key: overrides[key]} if key == "rope_theta" else overrides[key] or {"rope_type": "default"}
+        if not isinstance(given, Mapping):
+            raise UserError(f"model.config_overrides.{key} takes keys, as in {{rope_type: yarn, factor: 4}}")
+        kind = given.get("rope_type") or given.get("type") or rope["rope_type"]
+        kept = rope if kind == rope["rope_type"] else {"rope_theta": rope["rope_theta"]}
+        rope = rope_settings({**config, "rope_scaling": kept | dict(given) | {"rope_type": kind}})
+        if str(kind) in ROPE_TYPES:
+            known = ("rope_type", "type", "rope_theta", *ROPE_TYPES[kind][0], *ROPE_TYPES[kind][1])
+            if unknown := sorted(given.keys() - set(known)):
+                raise UserError(f"model.config_overrides.{key}: a rope_type of {kind} takes no {unknown[0]}")
+    return rope
