@@ -35,13 +35,14 @@ def test_has_the_papers_settings(name):
     )
 
 
-@pytest.mark.parametrize("name", PAPERS)
+@pytest.mark.parametrize("name", [*PAPERS, "prime_7b_lora", "dapo_30b_a3b"])
 def test_plans_offline_without_torch_and_fits(name, tmp_path):
     script = f"import sys, prime_megatron.cli as cli; sys.exit(cli.main(['plan', {name!r}]) or 'torch' in sys.modules)"
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=offline, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert f"on {PAPERS[name][0]} × H100" in done.stdout
+    cluster = load_config(name).cluster
+    assert f"on {cluster.nodes * cluster.gpus_per_node} × H100" in done.stdout
     assert done.stdout.splitlines()[-1].startswith("Fits")
 
 

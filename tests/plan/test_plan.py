@@ -42,6 +42,10 @@ def suggested(text):
     return [line.split() for line in text.splitlines() if line.startswith("  ") and "=" in line.split()[0]]
 
 
+def stored(tensors):
+    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
+
+
 def compare_with_megatron(folder):
     import torch.distributed as dist
 
@@ -49,9 +53,6 @@ def compare_with_megatron(folder):
     from prime_megatron.backend.model import Model
     from prime_megatron.backend.startup import start_runtime
     from prime_megatron.distributed.world import gather
-
-    def stored(tensors):
-        return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
 
     ranks = dist.get_world_size()
     for tensor, pipeline in [(1, 1), (2, 1), (1, 2)][: 1 if ranks == 1 else 3]:
@@ -79,6 +80,36 @@ def compare_with_megatron(folder):
                 assert planned == real, (name, layout, stage)
 
 
+def compare_experts_and_adapters(folder):
+    import torch.distributed as dist
+
+    from prime_megatron.backend.learner import Learner
+    from prime_megatron.backend.lora import LoraModel
+    from prime_megatron.backend.model import Model
+    from prime_megatron.backend.startup import start_runtime
+    from prime_megatron.models.tensors import Adapter
+    from tests.tiny import save_tiny
+
+    ranks = dist.get_world_size()
+    save_tiny(folder := Path(folder) / f"experts{dist.get_rank()}", family="qwen3_moe", head_dim=64, hidden_size=64)
+    for layout in ["", "expert: 2", "tensor: 2", "tensor: 2, expert: 2", "context: 2"][: 1 if ranks == 1 else None]:
+        config = load_config("quickstart", [f"parallel={{{layout}}}", "model.dtype=bfloat16"])
+        runtime = start_runtime(config.parallel, config.model, config.kernels)
+        job = Job(config, (), ranks, Device("CPU", 0, False), "bfloat16", "embedded")
+        for rank in (0, 8):
+            model = Model(folder, runtime, trainable=not rank)
+            model = LoraModel(model, Adapter(rank, 1.0, ""), "") if rank else model
+            learner = Learner(model, config.actor)
+            real = map(stored, (model.module.parameters(), learner.gradient_buffers, learner.optimizer_tensors))
+            planned = state_bytes(job, PlannedModel("policy", model.architecture, True, lora_rank=rank), 0)
+            assert list(planned.values()) == pytest.approx(list(real), rel=0.02), (layout, rank)
+
+
+def compare_all(folder):
+    compare_with_megatron(folder)
+    compare_experts_and_adapters(folder)
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     from tests.tiny import save_tiny
@@ -93,12 +124,12 @@ def test_state_is_exact_on_one_rank(models):
     from prime_megatron.distributed.world import join_world
 
     join_world()
-    compare_with_megatron(models)
+    compare_all(models)
 
 
 @pytest.mark.slow
 def test_state_is_exact_under_data_tensor_and_pipeline_parallelism(models):
-    on_ranks(2, compare_with_megatron, models)
+    on_ranks(2, compare_all, models)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="measures the resident set through glibc and /proc")
