@@ -28,6 +28,7 @@ FILTERED = ["chain_verifier", "algorithm={filter: accuracy, process_reward_coef:
 RLOO = [*FILTERED, "algorithm.name=rloo"]
 PRIME = [*FILTERED, "algorithm.name=prime", "tracking.sample_groups=16", "reward_model={lr: 1e-3, update: after}"]
 TWICE = "actor={lr: 7e-4, epochs: 2}"
+LORA = "lora={rank: 16, alpha: 16}"
 DPO = "reward_model.loss_type=dpo"
 WEAK, SHARP = "algorithm.reward_dpo_coef=1", "reward_model={beta_train: 1, update: before}"
 
@@ -171,6 +172,23 @@ def stale() -> None:
     )
 
 
+def tune_lora() -> None:
+    """Four settings for each side."""
+    rloo = {f"rloo-{lr}": [*RLOO, TWICE, LORA, f"actor.lr={lr}"] for lr in ("1e-3", "2e-3", "4e-3", "8e-3")}
+    prime = {name.replace("rloo", "prime"): _with_lora(arm[-1].partition("=")[2]) for name, arm in rloo.items()}
+    compare({f"tune-lora-{name}": arm for name, arm in (rloo | prime).items()}, (TUNING_SEED,))
+
+
+def _with_lora(lr: str) -> Arm:
+    return [*PRIME, TWICE, DPO, WEAK, LORA, f"actor.lr={lr}", f"reward_model.lr={lr}"]
+
+
+def lora() -> None:
+    """PRIME with two adapters, against RLOO with one, and against PRIME on whole models."""
+    arms = {"lora-prime": _with_lora("2e-3"), "lora-rloo": [*RLOO, TWICE, LORA, "actor.lr=2e-3"]}
+    compare(arms | {"prime": [*PRIME, TWICE, DPO, WEAK]}, SEEDS)
+
+
 def picture() -> None:
     import matplotlib.pyplot as plt
 
@@ -196,7 +214,10 @@ def picture() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (pure, prime, stale, tune_pure, tune_prime, tune_others, picture)}
+    parts = {
+        part.__name__: part
+        for part in (pure, prime, stale, lora, tune_pure, tune_prime, tune_others, tune_lora, picture)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["pure", "prime"], metavar="|".join(parts))
     for name in parser.parse_args().parts:

@@ -50,6 +50,8 @@ SHAPES = GPU_MODELS | {
     | {"tie_word_embeddings": False},
     "32M": _small("qwen2", layers=6, hidden=512, mlp=1536, heads=8, kv_heads=2, vocabulary=27000),
     "110M": _small("llama", layers=12, hidden=768, mlp=2048, heads=12, kv_heads=4, vocabulary=48000),
+    "60M-experts": _small("qwen3_moe", layers=4, hidden=384, mlp=0, heads=6, kv_heads=2, vocabulary=14000)
+    | {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 384},
     "qwen2.5-3b": GPU_MODELS["qwen2.5-1.5b"]
     | {"num_hidden_layers": 36, "hidden_size": 2048, "intermediate_size": 11008, "num_attention_heads": 16},
 }
@@ -61,6 +63,11 @@ OPTIONS = {
     "tensor=2": ["parallel.tensor=2"],
     "pipeline=2": ["parallel.pipeline=2"],
     "data=2": [],
+    "context=2": ["parallel.context=2"],
+    "expert=2": ["parallel.expert=2"],
+    "lora": ["lora.rank=16"],
+    "long": ["data.prompts_per_step=1", "rollout.n=2"],
+    "prm-pipeline=2": ["algorithm.name=pure", "reward_model.path={folder}-prm", "reward_model.parallel.pipeline=2"],
 }
 # By the number of ranks: a shape and its options.
 GPU_CASES = {
@@ -74,7 +81,7 @@ GPU_CASES = {
     ]
 }
 CPU_CASES = {
-    1: ["7M prime", "17M grpo", "32M grpo", "17M grpo recompute", "110M grpo"],
+    1: ["7M prime", "17M grpo", "32M grpo", "17M grpo recompute", "110M grpo", "110M prime lora", "60M-experts grpo"],
     2: [
         "7M prime tensor=2",
         "17M grpo tensor=2",
@@ -84,6 +91,12 @@ CPU_CASES = {
         "110M grpo tensor=2",
         "110M grpo pipeline=2",
         "110M grpo data=2",
+        "110M prime lora tensor=2",
+        "60M-experts grpo expert=2",
+        "60M-experts grpo tensor=2",
+        "32M prm-pipeline=2 tensor=2",
+        "17M grpo long data=2",
+        "17M grpo long context=2",
     ],
 }
 # Every sequence has the greatest length, as the plan assumes.
@@ -133,11 +146,17 @@ def configure(folder: Path, case: str) -> Config:
         "rollout={engine: embedded, n: 4, ignore_eos: true}",
         f"actor.max_tokens_per_micro_batch={BUDGET_TOKENS}",
         "kernels.share_prompts=false",  # which would leave the packs less than full
-        *(item for name in options for item in OPTIONS[name]),
+        *(item.replace("{folder}", str(folder / shape)) for name in options for item in OPTIONS[name]),
     ]
     own = folder / f"rank-{os.environ.get('RANK', 0)}"
     own.mkdir(exist_ok=True)
-    return write_task(own, folder / shape, prompts=PROMPTS, prompt_length=PROMPT_TOKENS, overrides=settings)
+    return write_task(
+        own,
+        folder / shape,
+        prompts=PROMPTS,
+        prompt_length=8176 if "long" in options else PROMPT_TOKENS,
+        overrides=settings,
+    )
 
 
 def measure(config: Config, grader: Grader) -> tuple[dict[str, int], Job]:
@@ -179,15 +198,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)  # set for the ranks that this script starts
     every = GPU_CASES if ON_GPU else CPU_CASES
-    parser.add_argument("--only", choices=[case for each in every.values() for case in each], help="just this case")
+    parser.add_argument(
+        "--only", nargs="+", choices=[case for each in every.values() for case in each], help="just these"
+    )
     arguments = parser.parse_args()
-    cases = {ranks: [case for case in each if arguments.only in (None, case)] for ranks, each in every.items()}
+    cases = {ranks: [case for case in each if case in (arguments.only or each)] for ranks, each in every.items()}
     cases = {ranks: each for ranks, each in cases.items() if each}
     if arguments.folder:
         return not compare(arguments.folder, cases[int(os.environ.get("WORLD_SIZE", 1))])
     with tempfile.TemporaryDirectory() as name:
         for shape in {"warm-up", *(case.split()[0] for each in cases.values() for case in each)}:
             write_random_model(Path(name) / shape, SHAPES[shape], device="cuda" if ON_GPU else "cpu")
+        for shape in {case.split()[0] for each in cases.values() for case in each if "prm" in case}:
+            write_random_model(Path(name) / f"{shape}-prm", SHAPES[shape], head="classifier")
         print(f"MiB, planned / measured, on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}\n")
         print(f"| run | {' | '.join(NAMES.values())} | peak |\n{'| --- ' * (len(NAMES) + 2)}|", flush=True)
         failed = 1 in cases and not compare(Path(name), cases[1])

@@ -4,10 +4,15 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
+from prime_megatron.errors import RunError
+from prime_megatron.rollout.engines.interface import Response
+from prime_megatron.rollout.engines.vllm.engine import with_experts
 from tests.toy import REWARD, make_toy, read_metrics, read_weights
 
 pytestmark = pytest.mark.vllm
@@ -69,10 +74,12 @@ def steps(run_dir):
     return [record for record in read_metrics(run_dir) if record["step"]]
 
 
-def assert_engine_follows_trainer(run_dir):
+def assert_engine_follows_trainer(run_dir, trained=""):
     assert [record["step"] for record in steps(run_dir)] == list(range(1, STEPS + 1))
     start, end = read_weights(run_dir.with_name("model")), read_weights(run_dir / "model")
-    assert all((end[name] - start[name]).abs().max() > 1e-3 for name in start), "a tensor did not move"
+    assert all((end[name] - start[name]).abs().max() > 1e-3 for name in start if trained in name), (
+        "a tensor did not move"
+    )
     gaps = [record["rollout/logprob_gap"] for record in steps(run_dir)]
     assert max(gaps) < MAX_GAP, f"the engine fell behind: {gaps}"
 
@@ -131,6 +138,30 @@ def test_pipeline_trainer_feeds_two_split_engines_and_random_delays_do_not_deadl
     crowd = ["rollout.max_sequences=6", "rollout.look_ahead_groups=6", "data.max_response_length=48"]
     run_dir, _ = train(toy, "pipeline", *crowd, "reward.workers=2", *layout, reward=RANDOM_DELAYS)
     assert_engine_follows_trainer(run_dir)
+
+
+def test_experts_lora_and_yarn_reach_the_engine(tmp_path):
+    sizes = {"hidden_size": 64, "head_dim": 32, "max_position_embeddings": 16}
+    qwen = make_toy(tmp_path / "qwen", family="qwen3_moe", moe_intermediate_size=64, **sizes)
+    mixtral = make_toy(tmp_path / "mixtral", family="mixtral", intermediate_size=32, **sizes)
+    longer = ["model.config_overrides.max_position_embeddings=64", "parallel.expert=2", "rollout.tensor_parallel=2"]
+    longer.append("actor.adam_eps=1e-5")  # an expert's gradient is small
+    yarn = ["model.config_overrides.rope_scaling={rope_type: yarn, factor: 4}", "lora.rank=4"]
+    with ThreadPoolExecutor(2) as pool:
+        split, adapted = (
+            pool.submit(train, qwen, "run", *longer, "--nproc", "2"),
+            pool.submit(train, mixtral, "run", *yarn),
+        )
+    assert_engine_follows_trainer(split.result()[0], trained="down_proj")
+    assert_engine_follows_trainer(adapted.result()[0], trained="self_attn")
+
+
+def test_reported_experts_line_up_with_the_tokens():
+    response, routed = Response([7, 8], [0.0, 0.0], False), np.arange(12).reshape(2, 3, 2)
+    assert list(with_experts(response, routed, 6).experts) == list(range(1, 13))
+    assert list(with_experts(replace(response, experts=b"\1" * 6), None, 6).experts) == [1] * 6 + [0] * 6
+    with pytest.raises(RunError, match="router_replay=false"):
+        with_experts(response, routed[:1], 6)
 
 
 def assert_stale_tokens_were_trained(run_dir):

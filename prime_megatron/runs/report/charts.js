@@ -39,6 +39,12 @@ const CHART_GROUPS = {
     "rollout/logprob_gap": "Log-prob gap, engine to trainer",
     "actor/lr": "Learning rate",
   },
+  "Experts": {
+    "moe/max_load": "Busiest expert against an even share",
+    "moe/worst_layer_load": "The same in the worst layer",
+    "moe/idle_fraction": "Experts without a token",
+    "moe/replayed_fraction": "Tokens with replayed experts",
+  },
   "Sampling and filter": {
     "filter/drawn": "Groups drawn",
     "filter/passed": "Groups passed",
