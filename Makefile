@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without bytecode, every process spends seconds compiling the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quickstart test lint test-slow test-vllm test-kernels test-slurm test-image-stack bench bench-gpu docs
+.PHONY: demo demo-tool quickstart test lint test-slow test-vllm test-kernels test-slurm test-image-stack bench bench-gpu docs
 
 quickstart: .venv/installed
 	$(BIN)/prime-megatron train quickstart
@@ -21,6 +21,16 @@ demo-prm:
 	$(BIN)/prime-megatron train-prm chain_prm
 demo-verifier demo-sum demo-min:
 	$(BIN)/prime-megatron train chain_$(@:demo-%=%)
+
+demo-tool: export OMP_NUM_THREADS = 1
+demo-tool: .venv/installed
+	$(BIN)/prime-megatron sft sums_sft
+	$(MAKE) --jobs 2 --output-sync --no-print-directory sums-tool sums-no_tool
+	$(BIN)/prime-megatron report runs/sums/no-tool runs/sums/tool -o runs/sums/report.html
+
+.PHONY: sums-tool sums-no_tool
+sums-tool sums-no_tool:
+	$(BIN)/prime-megatron train sums_$(@:sums-%=%)
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile

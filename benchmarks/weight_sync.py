@@ -24,7 +24,7 @@ def count_traffic(folder: str, per_node: str, tensor: str, pipeline: str) -> Non
     from prime_megatron.backend.gpt import Runtime
     from prime_megatron.backend.model import Model
     from prime_megatron.backend.startup import create_mesh
-    from prime_megatron.config.schema import ParallelConfig
+    from prime_megatron.config.parallel import ParallelConfig
     from prime_megatron.distributed.world import gather
     from prime_megatron.kernels.choice import Kernels
 

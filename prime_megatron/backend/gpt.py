@@ -89,7 +89,11 @@ def _layer_config(architecture: Architecture, stages: list[int], runtime: Runtim
     layout = [["decoder"] * layers for layers in stages]
     layout[0].insert(0, "embedding")
     layout[-1].append("loss")
-    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    recompute: dict[str, Any] = {
+        "recompute_granularity": "full",
+        "recompute_method": "uniform",
+        "recompute_num_layers": 1,
+    }
     experts: dict[str, Any] = {
         "num_moe_experts": architecture.experts,
         "moe_ffn_hidden_size": architecture.mlp_size,

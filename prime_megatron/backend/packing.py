@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from prime_megatron.backend.balance import PackRow, count_tokens, plan_packs
+from prime_megatron.data.transcript import Transcript
 from prime_megatron.kernels.sizes import round_up
 
 # On a GPU, sharing costs a copy of every layer's keys and values.
@@ -25,9 +26,15 @@ class Sequences:
     prompt_of: list[int]
     bodies: list[Tensor]
     reads: list[Tensor] | None = None
-    """Positions within each body. None: the prompt's last token and the whole body, which predict a response."""
+    """Positions within each body; -1 is the prompt's last token. None: all of them, from -1 on."""
     experts: list[Tensor] | None = None
     """To replay, for each body: [tokens, layers * experts per token], as `Routing` takes them."""
+
+    @classmethod
+    def of_transcripts(cls, prompts: list[list[int]], prompt_of: list[int], rows: list[Transcript]) -> "Sequences":
+        """To predict the model's own tokens. The last predicts nothing, and is not fed in."""
+        bodies = [torch.as_tensor(row.token_ids[:-1], dtype=torch.long) for row in rows]
+        return cls(prompts, prompt_of, bodies, [torch.from_numpy(row.is_own.nonzero()[0] - 1) for row in rows])
 
     @cached_property
     def output_offsets(self) -> list[int]:
@@ -116,7 +123,7 @@ class Packer:
                 if sequences.reads is None:
                     read_at += [last_of_prompt, in_bodies[-1]]
                 else:
-                    read_at.append(start + sequences.reads[index])
+                    read_at.append((start + sequences.reads[index]).where(sequences.reads[index] >= 0, last_of_prompt))
                 slots.append(torch.arange(*sequences.output_offsets[index : index + 2]))
         least_filler = 0 if max(lengths) >= MIN_LONGEST_SEGMENT else MIN_LONGEST_SEGMENT
         add([0] * (round_up(end + least_filler, self.multiple) - end), 0, (0, 0))

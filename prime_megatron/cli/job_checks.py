@@ -6,7 +6,7 @@ from functools import partial
 
 from prime_megatron.cli.preflight import check_settings, check_shapes, models_read, shape_of
 from prime_megatron.config import Config
-from prime_megatron.config.schema import check_vllm_temperature
+from prime_megatron.config.rollout import check_vllm_temperature
 from prime_megatron.config.unused import unused_key_warnings
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.demonstrations import Demonstrations

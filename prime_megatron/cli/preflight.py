@@ -85,8 +85,10 @@ def check_settings(config: Config, command: str) -> None:
             "another model token by token, and has to round as that one does; set reward_model.parallel=null"
         )
     require_trackers(config.tracking)
-    if command in ("train", "eval") and (file := file_of(config.reward.function or "")) and not file.is_file():
-        raise UserError(f"reward.function: there is no file {file}")
+    in_other_processes = {"reward.function": config.reward.function, "rollout.environment": config.rollout.environment}
+    for key, reference in in_other_processes.items() if command in ("train", "eval") else ():
+        if (file := file_of(reference or "")) and not file.is_file():
+            raise UserError(f"{key}: there is no file {file}")
     if command == "train":
         check_own_code(config)
 

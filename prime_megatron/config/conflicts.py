@@ -36,6 +36,8 @@ def conflicts(config: Config) -> Iterator[str]:
         yield "data.chat_template_file is set, but data.prompt_template or data.chat_template=false leaves it out"
     if rollout.ignore_eos and rollout.stop:
         yield "rollout.ignore_eos generates the full length, which rollout.stop would cut short"
+    if rollout.ignore_eos and rollout.has_environment:
+        yield "rollout.ignore_eos never ends a turn, so rollout.environment could not reply"
     if config.kernels.layers == "transformer_engine" and (key := config.needs_local_layers):
         yield f"{key} works with the local layers only, and kernels.layers is transformer_engine; set it to auto"
     recipe, kind = config.recipe, config.reward_model_kind

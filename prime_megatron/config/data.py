@@ -32,7 +32,7 @@ class DataConfig(Section):
     train_files: list[str] = Field(default=[])
     """Parquet, JSONL, JSON, CSV or TSV files (gzipped too), globs, folders, Hugging Face datasets
     (`hf:OWNER/NAME[:SUBSET][@SPLIT]`) or built-in tasks (`builtin:arithmetic`, `builtin:multistep`,
-    `builtin:chain` and, for `train-prm`, `builtin:steps` and `builtin:chain-steps`)."""
+    `builtin:chain`, `builtin:sums` and, for `train-prm`, `builtin:steps` and `builtin:chain-steps`)."""
 
     val_files: list[str] = Field(default=[])
     """Held-out data, named as in `train_files`. A built-in task's held-out part ends in `/test`."""

@@ -21,13 +21,11 @@ from prime_megatron.config.hooks import ARGUMENTS
 from prime_megatron.config.kernels import KernelsConfig
 from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.config.reward import RewardConfig
+from prime_megatron.config.rollout import PYTHON_TOOL, EvalConfig, RolloutConfig
 from prime_megatron.config.section import Section
 from prime_megatron.config.tracking import TrackingConfig
-from prime_megatron.errors import UserError
 from prime_megatron.recipes import Recipe, find_recipe
 from prime_megatron.support.user_code import is_reference
-
-MAX_VLLM_TEMPERATURE = 2
 
 
 class RunConfig(Section):
@@ -73,76 +71,6 @@ class LoraConfig(Section):
     """An adapter's output is multiplied by `alpha` / `rank`."""
 
 
-class RolloutConfig(Section):
-    engine: Literal["auto", "vllm", "embedded"] = "auto"
-    """`auto`: vLLM when it is installed and there is a GPU."""
-    n: int = Field(default=4, ge=1, le=1024)
-    """Responses to each prompt."""
-    temperature: float = Field(default=1.0, ge=0.01)
-    """The sampling temperature. Every model's log-probs are taken at it."""
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    """Nucleus sampling."""
-    top_k: PositiveInt | None = None
-    """Sample among this many likeliest tokens. null: all."""
-    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(default=[], max_length=64)
-    """A response ends with the token that completes one of these strings. In evaluations too."""
-    ignore_eos: bool = False
-    """Generate `data.max_response_length` tokens every time. For benchmarks."""
-    max_staleness: int = Field(default=0, ge=0, le=16)
-    """Steps by which a trained token may lag the policy. Above 0, a step does not wait for its longest responses, and
-    they go on under the next weights."""
-    stale_ratio_cap: PositiveFloat | None = 2.0
-    """Stale tokens are weighed by the trainer-to-engine probability ratio, capped here. null: not weighed."""
-    router_replay: bool = True
-    """With experts: the policy trains on the experts that the engine chose for a response's tokens."""
-    ranks: NonNegativeInt = 0
-    """So many of the job's ranks, the last ones, only generate and grade. 0: every rank generates and trains."""
-    look_ahead_groups: NonNegativeInt | None = None
-    """Groups generated beyond those known to be needed; changes no result without staleness. null: twice
-    `data.prompts_per_step` on a GPU; on a CPU a quarter more, or none with staleness."""
-    max_sequences: PositiveInt = 256
-    """Responses that one engine generates at a time."""
-    tensor_parallel: PositiveInt = 1
-    """vLLM: ranks in one engine."""
-    gpu_memory_utilization: float = Field(default=0.6, gt=0, lt=1)
-    """vLLM: its share of each GPU while it is awake, weights and KV cache together."""
-    enforce_eager: bool = False
-    """vLLM: do without CUDA graphs."""
-    vllm_options: dict[str, JsonValue] = Field(default={})
-    """vLLM: further arguments of its `EngineArgs`, such as `max_num_batched_tokens`."""
-
-    def look_ahead(self, needed: int, prompts_per_step: int, on_gpu: bool) -> int:
-        """Groups under way beyond the `needed`. A GPU decodes a larger batch almost for free; a CPU does not."""
-        if self.look_ahead_groups is not None:
-            return self.look_ahead_groups
-        return 2 * prompts_per_step if on_gpu else 0 if self.max_staleness else needed // 4
-
-    @property
-    def stale_cap(self) -> float | None:
-        return self.stale_ratio_cap if self.max_staleness else None
-
-    def training_ranks(self, ranks: int) -> int:
-        if self.ranks >= ranks:
-            raise UserError(
-                f"rollout.ranks={self.ranks} leaves none of this job's {ranks} rank(s) to train; start more, with "
-                "--nproc or cluster.nodes"
-            )
-        return ranks - self.ranks
-
-
-class EvalConfig(Section):
-    n: int = Field(default=1, ge=1, le=1024)
-    """Responses to each validation prompt."""
-    temperature: NonNegativeFloat = 1.0
-    """0 decodes greedily."""
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    """Nucleus sampling."""
-    top_k: PositiveInt | None = None
-    """Sample among this many likeliest tokens. null: all."""
-    max_prompts: PositiveInt | None = None
-    """Use a fixed random sample of this many validation rows. null: all."""
-
-
 class CheckpointConfig(Section):
     every_steps: NonNegativeInt = 50
     """Steps between checkpoints. 0: not by steps. There is always one at the end, and when a run is stopped."""
@@ -174,14 +102,6 @@ class OffloadConfig(Section):
     """Keep the reward model's weights in host memory while idle."""
 
 
-def check_vllm_temperature(temperature: float) -> None:
-    if temperature > MAX_VLLM_TEMPERATURE:
-        raise UserError(
-            f"vLLM takes temperatures up to {MAX_VLLM_TEMPERATURE}, not {temperature}: lower "
-            "rollout.temperature and eval.temperature, or set rollout.engine=embedded"
-        )
-
-
 class Config(Section):
     run: RunConfig
     model: ModelConfig
@@ -205,6 +125,13 @@ class Config(Section):
     @property
     def max_length(self) -> int:
         return self.data.max_prompt_length + self.data.max_response_length
+
+    @property
+    def prompting(self) -> DataConfig:
+        """`data`, with the Python tool declared to the chat template if the run has it."""
+        if not self.rollout.has_python_tool or self.rollout.tool_format == "code_block":
+            return self.data
+        return self.data.model_copy(update={"template_options": self.data.template_options | {"tools": [PYTHON_TOOL]}})
 
     @property
     def needs_local_layers(self) -> str | None:

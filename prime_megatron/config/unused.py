@@ -15,7 +15,9 @@ _PRM_INPUT = ("step_separator", "prompt", "max_length", "max_tokens_per_micro_ba
 _PRM = [*(f"reward_model.{key}" for key in _PRM_INPUT), "reward_model.parallel*", "kernels.step_weights"]
 _CREDIT = ["reward_model.credit_assignment", "algorithm.return_method", "algorithm.gamma"]
 _STEP_ADVANTAGE = [f"algorithm.{key}" for key in ("verifiable_reward_coef", "mask_step_separators", "gamma")]
-_CODE = ["reward.test_*", "reward.script_*", "reward.code_*", "reward.all_or_nothing", "reward.max_*", "reward.sandbox"]
+_CODE = ["reward.test_*", "reward.script_*", "reward.code_*", "reward.all_or_nothing", "reward.max_tests"]
+_SANDBOX = ["reward.sandbox", "reward.max_threads", "reward.*_limit_mb"]
+_ENVIRONMENT = [f"rollout.{key}" for key in ("max_turns", "tool_format", "*reply_*", "environment_*")]
 
 
 def unused_key_warnings(
@@ -55,6 +57,7 @@ def _unused(
 ) -> Iterator[tuple[str, list[str]]]:
     """A reason, and the keys that it leaves without effect."""
     algorithm, actor, reward_model, reward = config.algorithm, config.actor, config.reward_model, config.reward
+    rollout = config.rollout
     name, kind, recipe, own = algorithm.name, config.reward_model_kind, config.recipe, config.own_code
     # A user's recipe may read any of the algorithm's keys, and a user's advantage function reads none.
     is_built_in, replaced = "algorithm.name" not in own, "algorithm.advantage" in own
@@ -110,11 +113,15 @@ def _unused(
         (reward_model.lr_schedule == "constant", "reward_model.lr_schedule is constant", ["reward_model.min_lr_ratio"]),
         (config.outcome == "acc", "the outcome is `acc`; see algorithm.outcome", ["reward.wrong_score"]),
         (not reward.function, "there is no reward.function", ["reward.function_timeout_seconds", "reward.kwargs*"]),
-        (not has_code and not reward.function, "no row is a code problem", [*_CODE, "reward.*_limit_mb"]),
+        (not has_code and not reward.function, "no row is a code problem", _CODE),
+        (not (has_code or reward.function or rollout.has_python_tool), "no row is a code problem", _SANDBOX),
         (not has_code, "no row is a code problem", ["data.code_instruction"]),
         (not config.data.chat_template, "data.chat_template is false", ["data.template_options*"]),
         (config.data.prompt_template, "data.prompt_template is set", ["data.template_options*"]),
         (not config.data.val_files, "there are no data.val_files", ["eval.*", "run.eval_*", "*keep_best"]),
+        (rollout.max_turns == 1, "rollout.max_turns is 1", ["rollout.environment"]),
+        (not rollout.has_environment, "no environment replies", _ENVIRONMENT),
+        (not rollout.has_python_tool, "the environment is not python", ["rollout.tool_format", "rollout.max_reply_*"]),
         (not config.lora.rank, "lora.rank is 0", ["lora.alpha"]),
         (not has_experts, "the policy has no experts", ["rollout.router_replay"]),
         (config.parallel.tensor == 1, "parallel.tensor is 1", ["parallel.sequence"]),

@@ -4,6 +4,7 @@ import random
 
 from prime_megatron.data.chain import CHAINS, chain_rows
 from prime_megatron.data.rows import Row
+from prime_megatron.data.sums import sum_rows
 from prime_megatron.data.word_problems import word_problems
 from prime_megatron.data.worked_solutions import worked_solution
 from prime_megatron.errors import UserError
@@ -18,8 +19,10 @@ def rows(name: str) -> list[Row]:
     task, held_out = name.removesuffix("/test"), name.endswith("/test")
     if task in _CHAINS:
         return chain_rows(_CHAINS[task], name, 512 if held_out else 16384, labelled=task == "chain-steps")
+    if task == "sums":
+        return sum_rows(name, 512 if held_out else 16384)
     if task not in _OPERATIONS:
-        tasks = ", ".join(f"builtin:{known}" for known in (*_OPERATIONS, *_CHAINS))
+        tasks = ", ".join(f"builtin:{known}" for known in (*_OPERATIONS, *_CHAINS, "sums"))
         raise UserError(f"There is no builtin:{name}. The built-in tasks are {tasks}; add /test for the held-out part.")
     problems = word_problems(_HELD_OUT_ROWS if held_out else _TRAINING_ROWS, _OPERATIONS[task], held_out)
     if task == "steps":

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,8 @@ from prime_megatron.data.values import BadRow, parse_json, preview
 from prime_megatron.errors import UserError
 
 _RESPONSES = ("response", "completion")
+Turns = list[dict[str, Any]]
+"""The messages that follow a prompt."""
 
 
 class NoResponse(BadRow):
@@ -25,9 +28,11 @@ class NoResponse(BadRow):
 class Demonstrations:
     """Every row is checked at first, and becomes Python objects again when it is asked for."""
 
-    def __init__(self, files: Sequence[str], config: DataConfig) -> None:
+    def __init__(self, files: Sequence[str], config: DataConfig, all_turns: bool = False) -> None:
+        """With `all_turns`, a conversation's prompt ends before the assistant's first message, and not its last."""
+        self._all_turns = all_turns
         self._config, self._find_layout, sources = config, layout_finder(config.columns), find_sources(files)
-        options = f"responses {config.columns!r} {config.drop_bad_rows}"
+        options = f"responses {config.columns!r} {config.drop_bad_rows}" + " all turns" * all_turns
         self._tables = [stored_table(source, options, self._checked_batches(source)) for source in sources]
         self._starts = np.cumsum([0, *map(len, self._tables)])
         keys = np.concatenate([table.numbers("key") for table in self._tables])
@@ -42,7 +47,7 @@ class Demonstrations:
     def __len__(self) -> int:
         return len(self._kept)
 
-    def __getitem__(self, index: int) -> tuple[Problem, str]:
+    def __getitem__(self, index: int) -> tuple[Problem, str | Turns]:
         part, offset = locate(self._starts, self._kept[index])
         return self._read(self._tables[part].row(offset))
 
@@ -60,13 +65,14 @@ class Demonstrations:
                     keys.append(0)
             yield pa.record_batch({"key": pa.array(keys, pa.uint64()), "row": block.rows})
 
-    def _read(self, row: Row) -> tuple[Problem, str]:
+    def _read(self, row: Row) -> tuple[Problem, str | Turns]:
         layout, headers = self._find_layout(tuple(row)), {column_name(header): header for header in row}
         asked, reply = value_at(row, layout.question), None
         if isinstance(asked, str) and asked.startswith(('[{"role"', '[{"content"')):  # messages in a CSV cell
             asked = parse_json(asked)
         if len(layout.question) == 1 and (reply := _last_reply(asked)) is not None:
-            row = row | {layout.question[0]: asked[:-1]}
+            first = list(map(_role, asked)).index("assistant") if self._all_turns else len(asked) - 1
+            row, reply = row | {layout.question[0]: asked[:first]}, asked[first:] if self._all_turns else reply
 
         def column(name: str) -> object:
             first, *keys = [name] if column_name(name) in headers else name.split(".")
@@ -80,6 +86,8 @@ class Demonstrations:
                 f"no response among the columns {', '.join(list(row)[:30])}. It needs a column "
                 f"`{named or 'response'}`, messages that end with the assistant's, or data.columns.response"
             )
+        if self._all_turns and isinstance(response, list):
+            return layout.read(row), _checked_turns(response)
         text = str(response) if type(response) is int else _last_reply(response) or response
         if not isinstance(text, str) or not text.strip():
             raise BadRow(f"the response must be text, and is {preview(response)}")
@@ -88,4 +96,34 @@ class Demonstrations:
 
 def _last_reply(messages: object) -> object:
     last = messages[-1] if isinstance(messages, list) and messages else None
-    return last.get("content") if isinstance(last, dict) and last.get("role") == "assistant" else None
+    if not isinstance(last, dict) or last.get("role") != "assistant":
+        return None
+    return last.get("content") or "" if last.get("tool_calls") else last.get("content")
+
+
+def _role(message: object) -> object:
+    return message.get("role") if isinstance(message, dict) else None
+
+
+def _checked_turns(messages: list[Any]) -> Turns:
+    if not messages or _role(messages[0]) != "assistant" or _role(messages[-1]) != "assistant":
+        raise BadRow("a response's messages must begin and end with the assistant's")
+    turns = []
+    for message in messages:
+        calls = message.get("tool_calls") if _role(message) == "assistant" else None
+        content = message.get("content") or "" if calls else message.get("content") if _role(message) else None
+        if not isinstance(content, str) or not isinstance(_role(message), str):
+            raise BadRow(f"a message needs `role` and `content` as text, and this is {preview(message)}")
+        turns.append({"role": message["role"], "content": content.replace("\r\n", "\n")})
+        if calls:
+            turns[-1]["tool_calls"] = [_checked_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    return turns
+
+
+def _checked_call(call: Any) -> dict[str, Any]:
+    """OpenAI's form has the arguments as JSON text, which a template would quote again."""
+    function = call.get("function") or call if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or "arguments" not in function:
+        raise BadRow(f"a tool call needs a `name` and `arguments`, and this is {preview(call)}")
+    arguments = parse_json(text) if isinstance(text := function["arguments"], str) else text
+    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -1,11 +1,12 @@
 """Reasoning steps: where a response's steps end, and how a step PRM reads them, in training and in scoring alike."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.data.transcript import Transcript
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Steps:
     """Without the trailing separator."""
     separators: list[int]
     """Tokens that hold a part of the first blank line after a step. Further ones get credit, as text does."""
+    replies: dict[int, str] = field(default_factory=dict)
+    """What an environment said before a step, by the step's number."""
 
 
 def find_steps(pieces: Sequence[str], ends: Sequence[int] | None = None) -> Steps:
@@ -38,6 +41,21 @@ def find_steps(pieces: Sequence[str], ends: Sequence[int] | None = None) -> Step
         ends = _join_blank_steps(pieces, sorted({*completing, len(pieces) - 1})) if pieces else []
     texts = ["".join(pieces[start + 1 : end + 1]) for start, end in pairwise([-1, *ends])]
     return Steps(list(ends), [strip_separator(text) for text in texts], sorted(separators))
+
+
+def transcript_steps(transcript: Transcript, tokenizer: Tokenizer) -> Steps:
+    """The end of a turn ends a step too. Positions count the model's own tokens only."""
+    steps, start = Steps([], [], []), 0
+    for reply, turn in transcript.turns():
+        found = find_steps(tokenizer.pieces(turn))
+        if reply:
+            steps.replies[len(steps.ends)] = tokenizer.decode(reply)
+        steps.ends.extend(start + end for end in found.ends)
+        steps.texts.extend(found.texts)
+        # A turn's last token keeps its credit, so that ending one is learned.
+        steps.separators.extend(start + at for at in found.separators if at < len(turn) - 1)
+        start += len(turn)
+    return steps
 
 
 def strip_separator(text: str) -> str:
@@ -64,14 +82,20 @@ class PrmInput:
 
 
 def encode_steps(
-    tokenizer: Tokenizer, prompt: list[int], steps: Sequence[str], separator: str, max_length: int
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    steps: Sequence[str],
+    separator: str,
+    max_length: int,
+    replies: Mapping[int, str] | None = None,
 ) -> PrmInput:
     """Each step and then the separator, tokenised apart so that the score is always read at the same token."""
     marker = tokenizer.encode(separator)
     body: list[int] = []
     reads = []
-    for step in steps:
-        tokens = tokenizer.encode(strip_separator(step)) + marker
+    for number, step in enumerate(steps):
+        context = tokenizer.encode_plain(replies[number]) if replies and number in replies else []
+        tokens = context + tokenizer.encode(strip_separator(step)) + marker
         if len(prompt) + len(body) + len(tokens) > max_length:
             break
         body += tokens

@@ -128,13 +128,27 @@ def messages_for(problem: Problem, config: DataConfig) -> Messages:
 
 def render(problem: Problem, tokenizer: Tokenizer, config: DataConfig) -> str:
     messages = messages_for(problem, config)
-    template = _read_template(config.chat_template_file) if config.chat_template_file else None
-    if config.prompt_template or not (config.chat_template and (template or tokenizer.hf.chat_template)):
+    if not chat_template(tokenizer, config):
         text = "\n\n".join(message["content"] for message in messages)
         return (config.prompt_template or "{prompt}\n").replace("{prompt}", text)
+    return render_chat(messages, tokenizer, config)
+
+
+def chat_template(tokenizer: Tokenizer, config: DataConfig) -> str | dict[str, str] | None:
+    """The one in use, or a model's several."""
+    own = _read_template(config.chat_template_file) if config.chat_template_file else None
+    return own or tokenizer.hf.chat_template if config.chat_template and not config.prompt_template else None
+
+
+def render_chat(messages: Messages, tokenizer: Tokenizer, config: DataConfig, to_continue: bool = True) -> str:
+    template = _read_template(config.chat_template_file) if config.chat_template_file else None
     try:
         return tokenizer.hf.apply_chat_template(
-            messages, chat_template=template, tokenize=False, add_generation_prompt=True, **config.template_options
+            messages,
+            chat_template=template,
+            tokenize=False,
+            add_generation_prompt=to_continue,
+            **config.template_options,
         )
     except TemplateError as error:
         roles = ", ".join(message["role"] for message in messages)

@@ -1,9 +1,13 @@
 """Text to token ids and back, the same way for rollout, training and grading."""
 
 import json
-from collections.abc import Sequence
+import re
+import uuid
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from prime_megatron.errors import UserError
 
@@ -13,6 +17,7 @@ if TYPE_CHECKING:
 _LONGEST_CHARACTER_TOKENS = 8
 # The verifiers need these, even from a tokenizer that calls them special.
 _GRADED_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+_TAG = re.compile(r"<.+>|\[.+\]")
 
 
 class Tokenizer:
@@ -48,9 +53,37 @@ class Tokenizer:
         ids, bos = self.encode(text), self.hf.bos_token_id
         return [bos, *ids] if self._adds_bos and ids[:1] != [bos] else ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens give no text. Nor do the ids that a model's embedding has beyond the tokenizer's size."""
-        return self._core.decode([token for token in ids if token not in self._special], skip_special_tokens=False)
+    def encode_plain(self, text: str) -> list[int]:
+        """For text from outside: what spells a special token, or a tag such as `</tool_response>`, stays text."""
+        plain, control = self._plain
+        ids = []
+        for token in plain.encode(text, add_special_tokens=False).ids:
+            if token not in control:
+                ids.append(token)
+                continue
+            # The vocabulary itself has it as a word.
+            spelled = (plain.encode(letter, add_special_tokens=False).ids for letter in self._core.id_to_token(token))
+            ids += [each for each in chain.from_iterable(spelled) if each not in control]
+        return ids
+
+    @cached_property
+    def _plain(self) -> tuple[Any, set[int]]:
+        """A tokenizer without the control tokens, and their ids."""
+        settings = json.loads(self._core.to_str())
+        added = settings["added_tokens"]
+        control = {each["id"] for each in added if each["special"] or _TAG.fullmatch(each["content"])} | self.stop_ids
+        # One that is not in the vocabulary has to stay, or the ids after it would shift. No text has its new name.
+        settings["added_tokens"] = [
+            each | {"content": uuid.uuid4().hex} if each["id"] in control else each
+            for each in added
+            if each["id"] not in control or self._core.model.token_to_id(each["content"]) is None
+        ]
+        return type(self._core).from_str(json.dumps(settings)), control - {self.hf.unk_token_id} | self.stop_ids
+
+    def decode(self, ids: Sequence[int], shown: Collection[str] = ()) -> str:
+        """Special tokens give no text, unless `shown`. Nor do an embedding's ids beyond the tokenizer's size."""
+        hidden = self._special - set(map(self._core.token_to_id, shown)) if shown else self._special
+        return self._core.decode([token for token in ids if token not in hidden], skip_special_tokens=False)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The text that each token adds to `decode(ids)`. A character of several tokens belongs to the last one."""

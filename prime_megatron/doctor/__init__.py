@@ -4,7 +4,7 @@ from functools import partial
 
 from prime_megatron.config import Config
 from prime_megatron.config.kernels import KernelsConfig
-from prime_megatron.config.schema import ParallelConfig
+from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.roles import Link
 from prime_megatron.distributed.world import choose_dtype, join_world

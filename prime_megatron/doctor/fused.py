@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from prime_megatron.config.kernels import KernelsConfig
-from prime_megatron.config.schema import ParallelConfig
+from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.doctor.examination import Examination, Finding
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.choice import Kernels, choose_kernels

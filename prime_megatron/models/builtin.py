@@ -1,7 +1,9 @@
-"""`builtin:chain`: an untrained two-layer Llama with a tokenizer for the chain task, made without a download."""
+"""`builtin:chain` and `builtin:sums`: an untrained two-layer Llama with a tokenizer for that task. No download."""
 
 import json
+import re
 from pathlib import Path
+from typing import Any
 
 from prime_megatron.errors import UserError, writing
 from prime_megatron.models.architecture import Architecture
@@ -25,6 +27,14 @@ CHAIN_CONFIG = {
     "bos_token_id": None,
     "eos_token_id": 0,
 }
+_SUM_WORDS = ["\n\n", "```python\n", "print(", ")\n", "\n```output\n", "\n```\n", "```", "\\boxed{"]
+_SUM_TOKENS = ["<eos>", "<unk>", *_SUM_WORDS, *"\n+}0123456789"]
+SUMS_CONFIG = CHAIN_CONFIG | {"vocab_size": len(_SUM_TOKENS)}
+# The tokens, the pattern that splits a text into them, and the config.
+_MODELS = {
+    "chain": (_TOKENS, r"\n\n|Add | to |ok|\\boxed\{|\d+|[\s\S]", CHAIN_CONFIG),
+    "sums": (_SUM_TOKENS, "|".join([*map(re.escape, _SUM_WORDS), r"[\s\S]"]), SUMS_CONFIG),
+}
 _TOKENIZER_CONFIG = {
     "tokenizer_class": "PreTrainedTokenizerFast",
     "eos_token": "<eos>",
@@ -34,32 +44,32 @@ _TOKENIZER_CONFIG = {
 
 
 def builtin_model(name: str) -> Path:
-    if name != "builtin:chain":
-        raise UserError(f"There is no model {name}. The built-in one is builtin:chain.")
-    folder = cache_root() / "models" / "chain-1"
+    if (task := name.removeprefix("builtin:")) not in _MODELS:
+        raise UserError(f"There is no model {name}. The built-in ones are builtin:chain and builtin:sums.")
+    folder = cache_root() / "models" / f"{task}-1"
     if not (folder / "model.safetensors").exists():
         with writing(folder):
-            _write(folder)
+            _write(folder, *_MODELS[task])
     return folder
 
 
-def _write(folder: Path) -> None:
+def _write(folder: Path, tokens: list[str], pattern: str, config: dict[str, Any]) -> None:
     """File by file, with the weights last: another process may be writing, or reading, the same bytes."""
     import numpy as np
     from safetensors.numpy import save
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-    tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(_TOKENS)}, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n\n|Add | to |ok|\\boxed\{|\d+|[\s\S]"), "isolated")
+    tokenizer = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
     tokenizer.decoder = decoders.Fuse()
-    tokenizer.add_special_tokens(_TOKENS[:2])
+    tokenizer.add_special_tokens(tokens[:2])
     draw = np.random.RandomState(0)
     weights = {
         spec.name: (np.ones(spec.shape) if "norm" in spec.name else draw.normal(0, 0.08, spec.shape)).astype("float32")
-        for spec in tensor_specs(Architecture.from_config(CHAIN_CONFIG))
+        for spec in tensor_specs(Architecture.from_config(config))
     }
     files = {
-        "config.json": json.dumps(CHAIN_CONFIG).encode(),
+        "config.json": json.dumps(config).encode(),
         "tokenizer_config.json": json.dumps(_TOKENIZER_CONFIG).encode(),
         "tokenizer.json": tokenizer.to_str().encode(),
         "model.safetensors": save(weights, {"format": "pt"}),

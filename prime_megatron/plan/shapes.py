@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from prime_megatron.models.architecture import read_model_config
-from prime_megatron.models.builtin import CHAIN_CONFIG
+from prime_megatron.models.builtin import CHAIN_CONFIG, SUMS_CONFIG
 from prime_megatron.models.hub import fetch_model
 
 _QWEN_7B = {
@@ -60,6 +60,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "jinachris/PURE-PRM-7B": _QWEN_MATH_7B,
     "HuggingFaceTB/SmolLM2-135M-Instruct": _SMOLLM_135M,
     "runs/quickstart_prm/reward_model": _SMOLLM_135M,
+    "runs/sums/sft/model": SUMS_CONFIG,
     "runs/chain/sft/model": CHAIN_CONFIG,
     "runs/chain/prm/reward_model": CHAIN_CONFIG,
 }

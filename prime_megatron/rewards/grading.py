@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 from prime_megatron.config.reward import RewardConfig
 from prime_megatron.rewards.pool import Pool, available_cores
 from prime_megatron.rewards.reply import opens_thinking
-from prime_megatron.rewards.task import Grade, Task
+from prime_megatron.rewards.task import Grade, Status, Task
 
 if TYPE_CHECKING:
     from prime_megatron.data.prompt import Prompt
@@ -16,7 +16,7 @@ class Grader:
     """One rank's grading processes. Raises `UserError` for a bad `reward.function`, or code tasks with no sandbox."""
 
     def __init__(self, config: RewardConfig, *, needs_code: bool, ranks_on_node: int = 1) -> None:
-        settings = config.model_dump()
+        settings, self._wrong_score = config.model_dump(), config.wrong_score
         if config.function:
             self._verifier = config.function
             if needs_code:
@@ -45,6 +45,12 @@ class Grader:
         """A failure or a time-out comes back as the grade's `status`. Queued work can be cancelled."""
         row = prompt.ground_truth, prompt.extra_info, prompt.ability
         return self._pool.submit(Task(prompt.data_source, response, *row, truncated, opens_thinking(prompt.text)))
+
+    def failed(self, status: Status, error: str) -> Future[Grade]:
+        """For a response that never gets to a grading, through no fault of its own."""
+        future: Future[Grade] = Future()
+        future.set_result(Grade.of(0.0, self._wrong_score, status, error=error))
+        return future
 
     def close(self) -> None:
         self._pool.close()

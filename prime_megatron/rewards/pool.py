@@ -10,8 +10,6 @@ import os
 import pickle
 import queue
 import signal
-import subprocess
-import sys
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -22,12 +20,12 @@ from typing import Any
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.rewards.sandbox.inside.clock import Deadline
 from prime_megatron.rewards.task import Grade, Task, TimeLimit
+from prime_megatron.support.processes import start_helper
 
 STARTUP_SECONDS = 300.0
 """For a process to start or to import a library, which can be slow on a cluster's shared disk."""
 
 _POLL_SECONDS = 0.05
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from prime_megatron.rewards.worker import main; main()"
 
 
 def available_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -46,16 +44,8 @@ class _Process:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         ours, theirs = Pipe()
         self._connection: Connection = ours
-        # An editable install may find the package through an import hook, in which case it is not on the path.
-        path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), str(os.getpid()), *path],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env={"OMP_NUM_THREADS": "1", **os.environ},
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
-            )
+            self._process = start_helper("prime_megatron.rewards.worker", theirs.fileno())
         self.greeting = pickle.dumps(dict(settings))
 
     def ask(self, request: bytes, limit: TimeLimit, closing: threading.Event) -> Any:

@@ -1,6 +1,5 @@
 """A grading process, the other end of pool.py. It imports only what its tasks turn out to need."""
 
-import ctypes
 import math
 import os
 import resource
@@ -16,12 +15,12 @@ from prime_megatron.errors import UserError
 from prime_megatron.rewards.math import comparison, extraction
 from prime_megatron.rewards.reply import reply_of
 from prime_megatron.rewards.task import Grade, Task, TimeLimit
+from prime_megatron.support.processes import follow_parent
 
 if TYPE_CHECKING:
     from prime_megatron.config.reward import RewardConfig
     from prime_megatron.rewards.sandbox import Sandbox
 
-_PR_SET_PDEATHSIG = 1
 _LOADING_SECONDS = 300.0
 _SYMPY_MEMORY_BYTES = 4 * 2**30
 _MAX_ERROR_CHARACTERS = 4000
@@ -118,13 +117,7 @@ def main() -> None:
     connection, parent = Connection(int(sys.argv[1])), int(sys.argv[2])
     del sys.argv[1:]
     os.set_inheritable(connection.fileno(), False)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        return
-    # A scheduler signals every process of a job, and the trainer still needs grades to finish its step and save.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, lambda *_: None)
+    follow_parent(parent)
     try:
         # The settings were validated by the trainer; importing pydantic here would triple the start-up time.
         config = cast("RewardConfig", SimpleNamespace(**connection.recv()))

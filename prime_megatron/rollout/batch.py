@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Annotated
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.data.steps import Steps
+from prime_megatron.data.transcript import Transcript
 
 PADDED_TOKENS_AT_A_TIME = 1 << 20
 
@@ -26,7 +28,11 @@ PerToken = Annotated[Tensor, "tokens"]
 
 @dataclass(frozen=True)
 class Batch:
-    """The kept groups, the same on every rank and on the host. A group is one prompt's `n` consecutive rows."""
+    """The kept groups, the same on every rank and on the host. A group is one prompt's `n` consecutive rows.
+
+    Its tokens are the model's own. An environment's replies are only in `transcripts`, which the models read, so no
+    loss, reward or weight can fall on them.
+    """
 
     prompts: list[Prompt]
     n: int
@@ -45,6 +51,26 @@ class Batch:
     ref_log_probs: PerToken | None = None
     experts: PerToken | None = None
     """[tokens, layers * experts per token]: what the engine chose, as a `Response` has it."""
+    transcripts: list[Transcript] | None = None
+    """For each row. None if there is no reply in the batch."""
+
+    def without_replies(self, transcripts: list[Transcript]) -> "Batch":
+        """From a batch whose rows are these transcripts."""
+        own = torch.from_numpy(np.concatenate([each.is_own for each in transcripts]))
+        per_token = {name: values[own] for name, values, by_row in self._tensors() if not by_row}
+        lengths = torch.tensor([int(each.is_own.sum()) for each in transcripts])
+        return replace(self, lengths=lengths, transcripts=transcripts, **per_token)  # type: ignore[arg-type]
+
+    def transcript(self, row: int) -> Transcript:
+        if self.transcripts:
+            return self.transcripts[row]
+        return Transcript(self.tokens[self.offsets[row] : self.offsets[row + 1]].numpy())
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
+        """Each with whether it has a value for each row."""
+        for each in fields(self):
+            if isinstance(value := getattr(self, each.name), Tensor):
+                yield each.name, value, each.type in (PerRow, PerRow | None)
 
     @cached_property
     def offsets(self) -> Tensor:
@@ -82,12 +108,9 @@ class Batch:
             prompts = self.prompts[start : start + groups]
             rows = slice(start * self.n, (start + len(prompts)) * self.n)
             tokens = slice(int(self.offsets[rows.start]), int(self.offsets[rows.stop]))
-            cut = {
-                each.name: value[rows if each.type in (PerRow, PerRow | None) else tokens]
-                for each in fields(self)
-                if isinstance(value := getattr(self, each.name), Tensor)
-            }
-            yield replace(self, prompts=prompts, **cut), rows, tokens  # type: ignore[arg-type]
+            cut = {name: values[rows if by_row else tokens] for name, values, by_row in self._tensors()}
+            transcripts = self.transcripts and self.transcripts[rows]
+            yield replace(self, prompts=prompts, transcripts=transcripts, **cut), rows, tokens  # type: ignore[arg-type]
 
     def padded_parts(self) -> Iterator[tuple["Batch", slice, slice]]:
         """Parts that are small enough to pad."""

@@ -9,6 +9,7 @@ import safetensors.numpy
 from prime_megatron.data.stream import PromptStream
 from prime_megatron.errors import RunError
 from prime_megatron.rewards.task import Grade
+from prime_megatron.rollout.engines.interface import Turns
 from prime_megatron.rollout.groups import Draw, Outcome
 from prime_megatron.rollout.tokens import Tokens
 
@@ -47,6 +48,7 @@ class Carry:
                 outcome = Outcome(**outcome | {"grades": [Grade(**grade) for grade in outcome["grades"]]})
             if tokens:
                 tokens["lengths_after"] = {int(version): each for version, each in tokens["lengths_after"].items()}
+                tokens["turns"] = [Turns(*each) for each in tokens.get("turns") or ()] or None
                 tokens = Tokens(**tokens | {name: arrays.get(f"{position}/{name}") for name in _ARRAYS})
             draws.append(Draw(position, prompt, outcome, entry["verdict"], tokens))
         return cls(index["next_position"], draws)

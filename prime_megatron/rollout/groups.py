@@ -31,7 +31,20 @@ class Outcome:
 
     grades: list[Grade]
     lengths: list[int]
+    """With the environment's replies."""
     truncated: list[bool]
+    # Of the whole group:
+    replies: int = 0
+    reply_tokens: int = 0
+    environment_failures: int = 0
+
+    @classmethod
+    def of(cls, responses: Sequence[Response], grades: list[Grade]) -> "Outcome":
+        replies = [end - start for each in responses for start, end in each.turns.replies]
+        lengths, truncated = [len(each.token_ids) for each in responses], [each.truncated for each in responses]
+        return cls(
+            grades, lengths, truncated, len(replies), sum(replies), sum(bool(r.turns.failure) for r in responses)
+        )
 
 
 @dataclass(frozen=True)
@@ -84,7 +97,7 @@ def build_batch(groups: Sequence[Group], step: int, buffer: OverlongBufferConfig
     grades, tokens = grades_of(groups), [group.tokens for group in groups if group.tokens]
     lengths = [length for group in groups for length in group.outcome.lengths]
     experts = [each.experts for each in tokens if each.experts is not None]
-    return Batch(
+    batch = Batch(
         prompts=[group.prompt for group in groups],
         n=len(groups[0].outcome.grades),
         lengths=torch.tensor(lengths),
@@ -97,6 +110,9 @@ def build_batch(groups: Sequence[Group], step: int, buffer: OverlongBufferConfig
         ages=torch.from_numpy(np.concatenate([(step - each.versions).astype(np.uint8) for each in tokens])),
         experts=torch.from_numpy(np.concatenate(experts)) if experts else None,
     )
+    if not any(group.outcome.replies for group in groups):
+        return batch
+    return batch.without_replies([transcript for each in tokens for transcript in each.transcripts()])
 
 
 def accuracy_metrics(prefix: str, groups: Sequence[Group]) -> dict[str, float]:
@@ -133,7 +149,7 @@ def rollout_metrics(groups: Sequence[Group], algorithm: AlgorithmConfig, limit: 
         "reward/timeouts": sum(grade.status == "timeout" for grade in grades),
         "reward/errors": sum(grade.status == "error" for grade in grades),
         "rollout/responses": len(lengths),
-        "rollout/tokens": sum(lengths),
+        "rollout/tokens": sum(lengths) - sum(group.outcome.reply_tokens for group in groups),
         "rollout/response_length": fmean(lengths),
         "rollout/truncated_fraction": fmean(truncated for group in groups for truncated in group.outcome.truncated),
     }
@@ -142,6 +158,15 @@ def rollout_metrics(groups: Sequence[Group], algorithm: AlgorithmConfig, limit: 
     if (buffer := algorithm.overlong_buffer).enable:
         metrics["reward/overlong_penalty"] = fmean(overlong_penalty(length, limit, buffer) for length in lengths)
     return metrics
+
+
+def turn_metrics(prefix: str, groups: Sequence[Group]) -> dict[str, float]:
+    responses = sum(len(group.outcome.grades) for group in groups)
+    return {
+        f"{prefix}/turns": 1 + sum(group.outcome.replies for group in groups) / responses,
+        f"{prefix}/reply_tokens": sum(group.outcome.reply_tokens for group in groups) / responses,
+        f"{prefix}/environment_failures": sum(group.outcome.environment_failures for group in groups),
+    }
 
 
 def describe_failures(groups: Sequence[Group]) -> str:

@@ -119,16 +119,21 @@ class Sampler:
             self._grade(number, draw.prompt, begun)
             return
         seeds = [response_seed(job.seed, draw.position, sample) for sample in range(job.n)]
-        self.engine.submit(Request(number, draw.prompt.token_ids, seeds, job.sampling, begun, job.quota.slack > 0))
+        may_pause = job.quota.slack > 0
+        self.engine.submit(Request(number, draw.prompt.token_ids, seeds, job.sampling, begun, may_pause, draw.prompt))
         self._generating[number] = draw.prompt
 
     def _grade(self, number: int, prompt: Prompt, responses: list[Response]) -> None:
         if self.engine.leads:
             self._responses[number] = responses
-            self._grading[number] = [
-                self._grader.submit(prompt, self.tokenizer.decode(response.token_ids), response.truncated)
-                for response in responses
-            ]
+            self._grading[number] = [self._submit_grading(prompt, response) for response in responses]
+
+    def _submit_grading(self, prompt: Prompt, response: Response) -> Future[Grade]:
+        """Of the last turn alone: what a program has printed earns nothing."""
+        if failure := response.turns.failure:
+            return self._grader.failed(failure[0], f"rollout.environment failed:\n{failure[1]}")
+        last_turn = response.token_ids[response.transcript.last_turn_start :]
+        return self._grader.submit(prompt, self.tokenizer.decode(last_turn), response.truncated)
 
     def _tick(self) -> list[int]:
         """Generate for a while. Returns the groups whose grades are to be reported now."""
@@ -163,7 +168,7 @@ class Sampler:
 
     def _outcome(self, number: int) -> Outcome:
         grades, responses = [future.result() for future in self._grading.pop(number)], self._responses[number]
-        return Outcome(grades, [len(each.token_ids) for each in responses], [each.truncated for each in responses])
+        return Outcome.of(responses, grades)
 
     def _drop(self, numbers: range) -> None:
         """Stop what is left of the work on these groups."""

@@ -35,6 +35,7 @@ def open_dump(run_dir: Path, split: str, step: int, kind: str) -> Iterator[Calla
             columns = dict.fromkeys(("step", "row", "position", "sample", "tokens"), count)
             columns |= dict.fromkeys(("data_source", "prompt", "response", "status", "error", "answer", "filter"), text)
             columns |= {"score": number, "acc": number, "truncated": pa.bool_(), "kept": pa.bool_()}
+            columns |= dict.fromkeys(("turns", "replies"), pa.list_(text))
             schema = pa.schema(columns | dict.fromkeys(_NESTED, text) | {"step_scores": pa.list_(number)})
             with pq.ParquetWriter(partial, schema) as writer:
                 yield lambda rows: writer.write_table(pa.Table.from_pylist(list(map(_flattened, rows)), schema))

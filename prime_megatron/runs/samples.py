@@ -24,6 +24,14 @@ class SampledStep:
 
 
 @dataclass(frozen=True)
+class SampledReply:
+    """What an environment said after the token with the index `after`. It is not among the pieces."""
+
+    after: int
+    text: str
+
+
+@dataclass(frozen=True)
 class SampledResponse:
     """`pieces` is the text of each token; `advantages` and `process_rewards` have one value for each."""
 
@@ -35,6 +43,7 @@ class SampledResponse:
     process_rewards: list[float] | None = None
     steps: list[SampledStep] | None = None
     components: dict[str, float] | None = None
+    replies: Sequence[SampledReply] = ()
 
     def __post_init__(self) -> None:
         for values in (self.advantages, self.process_rewards):
@@ -90,6 +99,7 @@ def _encode(response: SampledResponse) -> dict[str, Any]:
         "acc": _short(response.acc),
         "score": _short(response.score),
         **({"components": response.components} if response.components else {}),
+        **({"replies": list(map(vars, response.replies))} if response.replies else {}),
         "truncated": bool(response.truncated),
         "advantages": [_short(value) for value in response.advantages],
         "process_rewards": None if rewards is None else [_short(value) for value in rewards],

@@ -1,7 +1,5 @@
 """A step's advantages: pads the batch for the recipe's function or the user's, and checks what comes back."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -9,16 +7,17 @@ from prime_megatron.algorithms import kl_penalty
 from prime_megatron.algorithms.common import whiten
 from prime_megatron.config import Config
 from prime_megatron.config.hooks import OUTCOME_PARTS, advantages_of, load_hook
-from prime_megatron.data.steps import Steps
+from prime_megatron.data.steps import transcript_steps
+from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.recipes import ESTIMATORS
 from prime_megatron.rollout.batch import Batch, ProcessRewards
 from prime_megatron.workers.checking import checked_tensor
 
 
 class Advantages:
-    def __init__(self, config: Config, find_steps: Callable[[list[int]], Steps]) -> None:
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self._algorithm, self._outcome, self._seed = config.algorithm, config.outcome, config.run.seed
-        self._find_steps, self._recipe, name = find_steps, config.recipe, config.algorithm.advantage
+        self._tokenizer, self._recipe, name = tokenizer, config.recipe, config.algorithm.advantage
         self._function = advantages_of(self._recipe, f"algorithm.name ({config.algorithm.name})")
         self._estimator = None
         """For the outcome, beside the recipe's own handling of its process rewards."""
@@ -82,7 +81,7 @@ class Advantages:
         steps = (
             process.steps.steps
             if process.steps
-            else [self._find_steps(row.tolist()) for row in batch.rows(batch.tokens)]
+            else [transcript_steps(batch.transcript(row), self._tokenizer) for row in range(len(batch.lengths))]
         )
         separators = batch.marks([each.separators for each in steps]) & self._algorithm.mask_step_separators
         separators[batch.last_tokens] = False  # so that stopping is still learned

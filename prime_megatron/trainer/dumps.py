@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.data.tool_calls import TAGS
 from prime_megatron.rollout.batch import StepRewards
+from prime_megatron.rollout.engines.interface import Response
 from prime_megatron.rollout.groups import Group
 from prime_megatron.runs.rollouts import open_dump
 
@@ -19,6 +21,7 @@ def dump_groups(
     groups: Sequence[Group],
     kept: Sequence[Group] = (),
     steps: StepRewards | None = None,
+    with_turns: bool = False,
 ) -> None:
     """`kept` are the groups that were trained on, and `steps` their scores. An evaluation has neither."""
     first_rows = {group.position: index * len(group.outcome.grades) for index, group in enumerate(kept)}
@@ -41,8 +44,19 @@ def dump_groups(
                 "step_scores": None if scores is None else scores.tolist(),
                 "filter": group.verdict if kept else None,
                 "kept": first is not None,
+                **turn_columns(response, tokenizer, with_turns),
             }
 
     with open_dump(run_dir, "train" if kept else "val", step, kind) as add:
         for start in range(0, len(groups), GROUPS_AT_A_TIME):
             add([row for group in groups[start : start + GROUPS_AT_A_TIME] for row in rows(group)])
+
+
+def turn_columns(response: Response, tokenizer: Tokenizer, has_environment: bool) -> dict[str, list[str]]:
+    if not has_environment:
+        return {}
+    replies, turns = zip(*response.transcript.turns(), strict=True)
+    return {
+        "turns": [tokenizer.decode(ids, TAGS) for ids in turns],
+        "replies": list(map(tokenizer.decode, replies[1:])),
+    }

@@ -23,14 +23,15 @@ from prime_megatron.models.tensors import tensor_specs
 from prime_megatron.rewards.failures import FailureWarnings
 from prime_megatron.rewards.statistics import print_summary, summarise
 from prime_megatron.rollout.engines import start_engine
-from prime_megatron.rollout.groups import Group, graded_groups
+from prime_megatron.rollout.groups import Group, graded_groups, turn_metrics
 from prime_megatron.rollout.sampler import Sampler
 from prime_megatron.runs.checkpoints import Damaged, is_checkpoint_model
 from prime_megatron.runs.integrity import find_damage
 from prime_megatron.runs.weights import read_weights
 from prime_megatron.support.text import printable
+from prime_megatron.trainer.dumps import turn_columns
 from prime_megatron.trainer.inputs import EvalInputs, open_grader
-from prime_megatron.trainer.sampling import sample_validation
+from prime_megatron.trainer.sampling import environment_notes, sample_validation, with_environment
 
 PROGRESS_SECONDS = 5
 
@@ -65,6 +66,9 @@ def evaluate(config: Config, supervision: Supervision) -> Path:
         if leads:
             print(printable("\n".join(notes)))
         engine = start_engine(config.rollout, folder, architecture, device, dtype, config.max_length, config.run.seed)
+        engine = with_environment(engine, config, tokenizer)
+        if leads and (notes := environment_notes(engine)):
+            print(printable(notes[0]))
         engine.wake((name, tensor.to(device, dtype)) for name, tensor in weights)
         supervision.heartbeat.beat("eval")
         sampler = Sampler(engine, grader, tokenizer, supervision.heartbeat, lambda: False)
@@ -88,12 +92,16 @@ def _write(config: Config, groups: list[Group], tokenizer: Tokenizer) -> Path:
     if warning := FailureWarnings().warning([grade for group in groups for grade in group.outcome.grades]):
         print(printable(f"Warning: {warning}"))
     print_summary(summary)
+    if config.rollout.has_environment:
+        print(f"A response has {turn_metrics('val', groups)['val/turns']:.2f} turns on average.")
     out = config.run.dir / "eval" / time.strftime("%Y%m%d-%H%M%S")
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
         (out / "config.yaml").write_text(dump_config(config), encoding="utf-8")
         settings = config.eval.model_dump() | {"seed": config.run.seed, "stop": config.rollout.stop}
         settings["max_response_length"] = config.data.max_response_length
+        if config.rollout.has_environment:
+            settings |= {"environment": config.rollout.environment, "max_turns": config.rollout.max_turns}
         sources = {source: asdict(figures) for source, figures in summary.items()}
         (out / "summary.json").write_text(
             json.dumps(
@@ -113,6 +121,12 @@ def _write(config: Config, groups: list[Group], tokenizer: Tokenizer) -> Path:
                         "response": tokenizer.decode(response.token_ids),
                         "truncated": response.truncated,
                     }
-                    file.write(json.dumps(row | asdict(grade), default=str) + "\n")
+                    file.write(
+                        json.dumps(
+                            row | turn_columns(response, tokenizer, config.rollout.has_environment) | asdict(grade),
+                            default=str,
+                        )
+                        + "\n"
+                    )
     print(printable(f"Graded responses: {out / 'responses.jsonl'}"))
     return out

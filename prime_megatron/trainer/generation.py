@@ -18,7 +18,7 @@ from prime_megatron.rollout.groups import Group, graded_groups
 from prime_megatron.rollout.sampler import Sampler
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.inputs import Inputs
-from prime_megatron.trainer.sampling import sample_step, sample_validation
+from prime_megatron.trainer.sampling import sample_step, sample_validation, with_environment
 
 Weights = Callable[[], Iterator[tuple[str, Tensor]]]
 
@@ -29,7 +29,9 @@ def start_sampler(
     folder, device = inputs.folders["model.path"], join_world()
     shape, dtype = WeightReader(folder).architecture, choose_dtype(config.model.dtype, device)
     engine = start_engine(config.rollout, folder, shape, device, dtype, config.max_length, config.run.seed)
-    return Sampler(engine, grader, inputs.tokenizer, heartbeat, stop_requested)
+    return Sampler(
+        with_environment(engine, config, inputs.tokenizer), grader, inputs.tokenizer, heartbeat, stop_requested
+    )
 
 
 class ColocatedGeneration:

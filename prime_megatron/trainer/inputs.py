@@ -13,6 +13,7 @@ from prime_megatron.data.mix import Mix
 from prime_megatron.data.stepwise import LabelledSolution, load_stepwise
 from prime_megatron.data.stream import PromptStream
 from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.data.turn_format import TurnFormat
 from prime_megatron.distributed.devices import local_world_size
 from prime_megatron.errors import UserError
 from prime_megatron.models.files import ModelUse, WeightReader, is_prm
@@ -58,9 +59,10 @@ class Inputs:
         validation = Dataset.load(config.data.val_files, config.data) if config.data.val_files else None
 
         tokenizer = Tokenizer(fetch_model(config.model.path, weights=False))
+        TurnFormat(tokenizer, config.prompting, config.rollout)
         names, weights = config.data.train_files, config.data.weights
         mix = Mix(names, train.rows_of_entries(len(names)), weights) if weights else None
-        stream = PromptStream(train, tokenizer, config.data, config.run.seed, mix)
+        stream = PromptStream(train, tokenizer, config.prompting, config.run.seed, mix)
         notes = [*train.notes(validation), *stream.notes(), *([mix.note] if mix else [])]
         held_out = validation_stream(validation, tokenizer, config, notes) if validation else None
         notes += [f"Validation: {note}" for note in (held_out.notes() if held_out else ())]
@@ -113,9 +115,12 @@ class SftInputs:
 
     @classmethod
     def load(cls, config: Config) -> "SftInputs":
-        train, validation, warnings = Demonstrations(config.data.train_files, config.data), None, []
+        all_turns = config.rollout.max_turns > 1
+        train, validation, warnings = Demonstrations(config.data.train_files, config.data, all_turns), None, []
         try:
-            validation = Demonstrations(config.data.val_files, config.data) if config.data.val_files else None
+            validation = (
+                Demonstrations(config.data.val_files, config.data, all_turns) if config.data.val_files else None
+            )
         except UserError as error:
             if not isinstance(error.__cause__, NoResponse):
                 raise
@@ -210,7 +215,7 @@ def validation_stream(dataset: Dataset, tokenizer: Tokenizer, config: Config, no
     if (config.eval.max_prompts or math.inf) < (sources := len(dataset.rows_by_source)):
         notes.append(f"eval.max_prompts={config.eval.max_prompts} leaves out some of the {sources} validation sources.")
     seed = 0 if config.eval.max_prompts and config.eval.max_prompts < len(dataset) else None
-    return PromptStream(dataset, tokenizer, config.data.model_copy(update={"shuffle": True}), seed)
+    return PromptStream(dataset, tokenizer, config.prompting.model_copy(update={"shuffle": True}), seed)
 
 
 def open_grader(config: Config, needs_code: bool) -> Grader:

@@ -14,7 +14,6 @@ from prime_megatron.backend.startup import check_attention, create_mesh
 from prime_megatron.config import Config
 from prime_megatron.config.residency import ModelName
 from prime_megatron.config.unused import unused_key_warnings
-from prime_megatron.data.steps import find_steps
 from prime_megatron.distributed.roles import Link
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import device_bytes, first_ranks_first, require_agreement
@@ -27,7 +26,7 @@ from prime_megatron.rewards.task import Grade
 from prime_megatron.rollout.batch import ProcessRewards, StepRewards
 from prime_megatron.rollout.carry import Carry
 from prime_megatron.rollout.engines import choose_engine
-from prime_megatron.rollout.groups import Group, accuracy_metrics, component_metrics, grades_of
+from prime_megatron.rollout.groups import Group, accuracy_metrics, component_metrics, grades_of, turn_metrics
 from prime_megatron.rollout.source import Generation, RolloutSource
 from prime_megatron.trainer import loop
 from prime_megatron.trainer.advantages import Advantages
@@ -38,6 +37,7 @@ from prime_megatron.trainer.inputs import Inputs, open_grader
 from prime_megatron.trainer.progress import Progress
 from prime_megatron.trainer.rollout_ranks import RemoteGeneration, dismiss, serve, split_roles
 from prime_megatron.trainer.samples import sampled_groups
+from prime_megatron.trainer.sampling import environment_notes
 from prime_megatron.workers.implicit_reward import ImplicitRewardWorker
 from prime_megatron.workers.language import LanguageWorker, Lora, Metrics, Scoring, TeacherWorker
 from prime_megatron.workers.policy import PolicyWorker
@@ -72,6 +72,7 @@ def open_trainer(context: Context, inputs: Inputs | None = None, link: Link | No
         context.log.say(f"Grading: {grader.describe()}.")
         # First, while the GPU is empty: vLLM measures the free memory when it starts.
         sampler = start_sampler(inputs, context.config, grader, context.heartbeat, context.stop_requested)
+        context.log.say(*environment_notes(sampler.engine))
         yield RlTrainer(context, inputs, partial(ColocatedGeneration, context, inputs, sampler))
         sampler.engine.close()
 
@@ -95,7 +96,7 @@ class RlTrainer(Trainer):
         if config.needs_reference and not self.reference:
             self.reference = LanguageWorker("reference", folder, scoring)
         self.reward_worker = self._load_reward_worker(scoring)
-        self.advantages = Advantages(config, lambda tokens: find_steps(inputs.tokenizer.pieces(tokens)))
+        self.advantages = Advantages(config, inputs.tokenizer)
         learners: dict[ModelName, Learner | None] = {
             "policy": self.policy.learner,
             "reward_model": self.reward_worker.learner if self.reward_worker else None,
@@ -129,6 +130,7 @@ class RlTrainer(Trainer):
         self._dump(step, rollout.groups, rollout.kept, process.steps)
         if process.per_token is not None:
             update["reward/process"] = process.per_token.sum().item() / len(batch.lengths)
+        update |= turn_metrics("rollout", rollout.groups) if config.rollout.has_environment else {"rollout/turns": 1.0}
         self.source.end_step()
         return StepResult(rollout.position, rollout.metrics | process.metrics | update)
 
@@ -144,6 +146,7 @@ class RlTrainer(Trainer):
             accuracy_metrics("val", groups)
             | component_metrics("val/reward", groups)
             | {"val/response_length": fmean(lengths), "val/responses": len(lengths)}
+            | (turn_metrics("val", groups) if self.config.rollout.has_environment else {})
         )
 
     def carried(self) -> bytes:
@@ -156,7 +159,8 @@ class RlTrainer(Trainer):
         self, step: int, groups: list[Group], kept: Sequence[Group] = (), steps: StepRewards | None = None
     ) -> None:
         if (kind := self.config.tracking.dump_rollouts) and self.context.runtime.mesh.rank == 0:
-            dump_groups(self.config.run.dir, kind, step, self.inputs.tokenizer, groups, kept, steps)
+            with_turns = self.config.rollout.has_environment
+            dump_groups(self.config.run.dir, kind, step, self.inputs.tokenizer, groups, kept, steps, with_turns)
 
     def _lora(self, model: ModelName, path: str) -> Lora | None:
         config = self.config

@@ -6,7 +6,7 @@ from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.rollout.batch import ProcessRewards
 from prime_megatron.rollout.groups import grades_of
 from prime_megatron.rollout.source import Rollout
-from prime_megatron.runs.samples import SampledGroup, SampledResponse, SampledStep
+from prime_megatron.runs.samples import SampledGroup, SampledReply, SampledResponse, SampledStep
 
 MAX_GROUND_TRUTH_CHARACTERS = 1000  # a code task's is all its tests
 
@@ -24,8 +24,13 @@ def sampled_groups(
                 scored.steps[row].ends, scored.scores[row].tolist(), scored.weights[row].tolist(), strict=False
             )
             steps = [SampledStep(*step) for step in values]
+        pieces: list[str] = []
+        replies = []
+        for number, (reply, turn) in enumerate(batch.transcript(row).turns()):
+            replies += [SampledReply(len(pieces) - 1, tokenizer.decode(reply))] * (number > 0)
+            pieces += tokenizer.pieces(turn)
         return SampledResponse(
-            pieces=tokenizer.pieces(batch.tokens[tokens].tolist()),
+            pieces=pieces,
             acc=batch.acc[row].item(),
             score=(batch.scores[row] + batch.penalties[row]).item(),
             truncated=bool(batch.truncated[row]),
@@ -33,6 +38,7 @@ def sampled_groups(
             process_rewards=None if process.per_token is None else process.per_token[tokens].tolist(),
             steps=steps,
             components=grades[row].components,
+            replies=replies,
         )
 
     return [

@@ -8,15 +8,41 @@ from itertools import count
 import torch
 
 from prime_megatron.config import Config
-from prime_megatron.config.schema import EvalConfig, RolloutConfig
+from prime_megatron.config.rollout import EvalConfig, RolloutConfig
 from prime_megatron.data.stream import PromptStream
 from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.data.turn_format import TurnFormat
+from prime_megatron.distributed.devices import local_world_size
+from prime_megatron.rewards.pool import available_cores
 from prime_megatron.rollout.carry import Carry
-from prime_megatron.rollout.engines.interface import Sampling, StopStrings
+from prime_megatron.rollout.engines.interface import Engine, Sampling, StopStrings
+from prime_megatron.rollout.environments.own import OwnEnvironment
+from prime_megatron.rollout.environments.python import PythonTool
 from prime_megatron.rollout.filters import Filter
 from prime_megatron.rollout.groups import VERDICTS, Draw
 from prime_megatron.rollout.sampler import Sampler, SamplingJob
+from prime_megatron.rollout.turns import TurnEngine
 from prime_megatron.rollout.window import Quota
+
+
+def with_environment(engine: Engine, config: Config, tokenizer: Tokenizer) -> Engine:
+    rollout = config.rollout
+    if not rollout.has_environment:
+        return engine
+    format, environment = TurnFormat(tokenizer, config.prompting, rollout), None
+    if engine.leads:
+        cores = max(available_cores() // local_world_size(), 1)
+        environment = (
+            PythonTool(rollout, config.reward, format.code_blocks, cores)
+            if rollout.has_python_tool
+            else OwnEnvironment(rollout)
+        )
+    return TurnEngine(engine, environment, tokenizer, format, rollout.max_turns)
+
+
+def environment_notes(engine: Engine) -> list[str]:
+    environment = engine.environment if isinstance(engine, TurnEngine) else None
+    return [f"Environment: {environment.describe()}."] if environment else []
 
 
 def sample_step(
@@ -71,7 +97,9 @@ def sample_validation(
 
 
 def _sampling(config: Config, section: RolloutConfig | EvalConfig, tokenizer: Tokenizer) -> Sampling:
-    strings = StopStrings(tuple(config.rollout.stop), tokenizer.decode) if config.rollout.stop else None
+    stop = tuple(config.rollout.stop)
+    code_blocks = config.rollout.has_python_tool and TurnFormat(tokenizer, config.prompting, config.rollout).code_blocks
+    strings = StopStrings(stop, tokenizer.decode, code_blocks) if stop or code_blocks else None
     return Sampling(
         config.data.max_response_length, tokenizer.stop_ids, section.temperature, section.top_p, section.top_k, strings
     )

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from prime_megatron.backend.packing import Budget
 from prime_megatron.config import Config, dump_config
-from prime_megatron.config.schema import ParallelConfig
+from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.data.stepwise import LabelledSolution, accuracy_of
 from prime_megatron.data.stream import render_question
 from prime_megatron.distributed.stopping import Supervision

@@ -17,6 +17,8 @@ from prime_megatron.config import Config
 from prime_megatron.config.unused import supervised_warnings
 from prime_megatron.data.demonstrations import Demonstrations
 from prime_megatron.data.stream import permutation, render
+from prime_megatron.data.transcript import Transcript
+from prime_megatron.data.turn_format import TurnFormat
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import first_ranks_first
 from prime_megatron.errors import UserError
@@ -30,7 +32,7 @@ from prime_megatron.workers.language import LanguageWorker, Lora, Scoring
 
 class Example(NamedTuple):
     prompt: list[int]
-    response: list[int]
+    response: Transcript
     truncated: bool
 
 
@@ -46,6 +48,8 @@ class SftTrainer(Trainer):
         self._config, self._budget = config, Budget(config.actor.max_tokens_per_micro_batch)
         rows, held_out, left_out = len(inputs.train), len(inputs.validation or ()), inputs.train.dropped
         log.say(f"SFT of {config.model.path}: {rows:,} responses, {held_out:,} held out, {left_out:,} left out.")
+        if config.rollout.environment and config.rollout.max_turns == 1:
+            log.warn(log.step, "rollout.max_turns is 1, so only the last assistant message of a row is trained on.")
         for warning in [*inputs.warnings, *supervised_warnings(config, "sft")]:
             log.warn(log.step, warning)
         shape = Architecture.from_folder(inputs.folder)
@@ -56,7 +60,7 @@ class SftTrainer(Trainer):
         assert worker.learner
         self._model, self._learner = worker.model, worker.learner
         self.learners: Learners = {"policy": self._learner}
-        self._warned = False
+        self._format, self._warned = TurnFormat(inputs.tokenizer, config.prompting, config.rollout), False
 
     def step(self, step: int, position: int, total_steps: float) -> StepResult:
         config, (examples, end) = self._config, self._draw(position)
@@ -111,17 +115,19 @@ class SftTrainer(Trainer):
 
     def _encode(self, rows: Demonstrations, index: int) -> Example | None:
         """The prompt as a rollout renders it. A response that is cut off gets no end-of-sequence token."""
-        (problem, text), tokenizer, data = rows[index], self._inputs.tokenizer, self._config.data
+        (problem, text), tokenizer, data = rows[index], self._inputs.tokenizer, self._config.prompting
         prompt = tokenizer.encode_prompt(render(problem, tokenizer, data))
         if len(prompt) > data.max_prompt_length:
             return None
-        response = [*tokenizer.encode(text), self._inputs.end_token]
-        return Example(prompt, response[: data.max_response_length], len(response) > data.max_response_length)
+        messages = [{"role": "assistant", "content": text}] if isinstance(text, str) else text
+        response = self._format.transcript(messages, self._inputs.end_token)
+        return Example(
+            prompt, response.cut(data.max_response_length), len(response.token_ids) > data.max_response_length
+        )
 
 
 def _batch(examples: list[Example]) -> tuple[Sequences, NextTokens, Tensor]:
-    responses = [torch.tensor(each.response) for each in examples]
-    sequences = Sequences(
-        [each.prompt for each in examples], list(range(len(examples))), [row[:-1] for row in responses]
-    )
-    return sequences, NextTokens(torch.cat(responses), 1.0), torch.tensor([len(row) for row in responses])
+    rows = [each.response for each in examples]
+    sequences = Sequences.of_transcripts([each.prompt for each in examples], list(range(len(rows))), rows)
+    targets = [torch.tensor(row.token_ids)[torch.from_numpy(row.is_own)] for row in rows]
+    return sequences, NextTokens(torch.cat(targets), 1.0), torch.tensor([len(row) for row in targets])

@@ -91,11 +91,13 @@ class TeacherWorker(LanguageWorker):
 
 def sequences_of(batch: Batch) -> Sequences:
     """A response's last token predicts nothing, and is not fed in."""
-    return Sequences(
-        prompts=[prompt.token_ids for prompt in batch.prompts],
-        prompt_of=[row // batch.n for row in range(len(batch.lengths))],
-        bodies=[response[:-1] for response in batch.rows(batch.tokens)],
+    prompts, prompt_of = (
+        [each.token_ids for each in batch.prompts],
+        [row // batch.n for row in range(len(batch.lengths))],
     )
+    if batch.transcripts:
+        return Sequences.of_transcripts(prompts, prompt_of, batch.transcripts)
+    return Sequences(prompts, prompt_of, [response[:-1] for response in batch.rows(batch.tokens)])
 
 
 def mean_over_updates(prefix: str, updates: Iterable[Metrics]) -> Metrics:

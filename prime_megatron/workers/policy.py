@@ -45,8 +45,13 @@ class PolicyWorker(LanguageWorker):
 
     def sequences(self, batch: Batch) -> Sequences:
         """Only the policy replays. A token's experts were chosen at the token before it, which is what is fed in."""
-        experts = None if batch.experts is None else [row[1:] for row in batch.rows(batch.experts)]
-        return replace(sequences_of(batch), experts=experts)
+        if batch.experts is None:
+            return sequences_of(batch)
+        rows = list(batch.rows(batch.experts))
+        for number, transcript in enumerate(batch.transcripts or ()):
+            own = torch.from_numpy(transcript.is_own)
+            rows[number] = rows[number].new_zeros(len(own), rows[number].shape[1]).index_put((own,), rows[number])
+        return replace(sequences_of(batch), experts=[row[1:] for row in rows])
 
     def update(self, batch: Batch, advantages: Tensor, lr: float) -> Metrics:
         parts = list(batch.parts(self._actor.prompts_per_update))

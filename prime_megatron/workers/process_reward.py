@@ -1,7 +1,7 @@
 """PURE's frozen step-level PRM."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from prime_megatron.backend.startup import start_runtime
 from prime_megatron.config import load_config
 from prime_megatron.config.algorithm import RewardModelConfig
 from prime_megatron.data.proto import DataProto
-from prime_megatron.data.steps import PrmInput, Steps, encode_steps, find_steps
+from prime_megatron.data.steps import PrmInput, Steps, encode_steps, find_steps, transcript_steps
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.distributed.world import share_out
 from prime_megatron.errors import UserError
@@ -93,7 +93,10 @@ class ProcessRewardModelWorker:
         rendered = self._settings.prompt == "rendered"
         prompts = [self.tokenizer.encode_prompt(each.text if rendered else each.question) for each in batch.prompts]
         with self._offloader.phase("scoring", "reward_model"):
-            result = self.score([ids for ids in prompts for _ in range(batch.n)], batch.rows(batch.tokens))
+            result = self._score_steps(
+                [ids for ids in prompts for _ in range(batch.n)],
+                lambda row: transcript_steps(batch.transcript(row), self._policy_tokenizer),
+            )
         return on_tokens(batch, result)
 
     def compute_rm_score(self, data: DataProto) -> DataProto:
@@ -138,15 +141,22 @@ class ProcessRewardModelWorker:
         self, prompts: Sequence[list[int]], responses: Sequence[Tensor], ends: Sequence[list[int]] | None = None
     ) -> StepRewards:
         """For each row: its prompt in the PRM's tokens, and its response in the policy's."""
+        pieces = self._policy_tokenizer.pieces
+        return self._score_steps(
+            prompts, lambda row: find_steps(pieces(responses[row].tolist()), ends[row] if ends else None)
+        )
+
+    def _score_steps(self, prompts: Sequence[list[int]], steps_of: Callable[[int], Steps]) -> StepRewards:
+        """An environment's replies are read, and not scored."""
 
         def prepare(row: int) -> tuple[Steps, PrmInput, bool]:
-            steps = find_steps(self._policy_tokenizer.pieces(responses[row].tolist()), ends[row] if ends else None)
+            steps, separator = steps_of(row), self._settings.step_separator
             blank = not "".join(steps.texts).strip()
             texts = [] if blank else steps.texts
-            encoded = encode_steps(self.tokenizer, prompts[row], texts, self._settings.step_separator, self._max_length)
+            encoded = encode_steps(self.tokenizer, prompts[row], texts, separator, self._max_length, steps.replies)
             return steps, encoded, blank
 
-        rows = share_out(prepare, len(responses))
+        rows = share_out(prepare, len(prompts))
         logits = self._logits([each for _, each, _ in rows], [len(steps.ends) for steps, _, _ in rows], self._budget)
         unscored = 0
         for row_logits, (steps, encoded, blank) in zip(logits, rows, strict=True):

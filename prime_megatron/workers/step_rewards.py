@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from prime_megatron.algorithms.pure import min_form_weights
 from prime_megatron.config.algorithm import RewardModelConfig
 from prime_megatron.config.hooks import load_hook
-from prime_megatron.data.steps import Steps, find_steps
+from prime_megatron.data.steps import Steps, transcript_steps
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.distributed.world import share_out
 from prime_megatron.errors import UserError
@@ -49,17 +49,15 @@ class StepFunctionWorker:
         self._temperature, self._tokenizer, self._beat = temperature, tokenizer, beat
 
     def process_rewards(self, batch: Batch, lr: float) -> ProcessRewards:
-        responses = batch.rows(batch.tokens)
-
         def score(row: int) -> tuple[Steps, list[float]]:
             self._beat()
-            steps, prompt = find_steps(self._tokenizer.pieces(responses[row].tolist())), batch.prompts[row // batch.n]
+            steps, prompt = transcript_steps(batch.transcript(row), self._tokenizer), batch.prompts[row // batch.n]
             if not "".join(steps.texts).strip():
                 return steps, [-1.0]
             given = {"question": prompt.question, "ground_truth": prompt.ground_truth, "extra_info": prompt.extra_info}
             return steps, self._checked(self._function(given | {"steps": list(steps.texts)}), len(steps.texts))
 
-        steps, values = zip(*share_out(score, len(responses)), strict=True)
+        steps, values = zip(*share_out(score, len(batch.lengths)), strict=True)
         scores = pad_sequence([torch.tensor(row) for row in values], batch_first=True)
         mask = row_mask(torch.tensor([len(row) for row in values]))
         weights = step_weights(scores, mask, self._temperature)

@@ -15,7 +15,7 @@ from prime_megatron.backend import layer_check
 from prime_megatron.backend.gpt import Runtime
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.startup import create_mesh
-from prime_megatron.config.schema import ParallelConfig
+from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.world import join_world
 from prime_megatron.doctor import doctor, examination, folders, grading, machine, network, training

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from prime_megatron.config.schema import RolloutConfig
+from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.rollout.engines.interface import Request, Sampling, StopStrings

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from tests.toy import REWARD, make_toy, read_metrics, read_weights
 pytestmark = pytest.mark.vllm
 
 STEPS = 4
+ENVIRONMENT = Path(__file__).parents[1] / "trainer/environments.py"
+TURNS = [f"rollout={{environment: '{ENVIRONMENT}:Counting', max_turns: 3}}", "data.max_response_length=64"]
 MAX_GAP = 1e-3
 RANDOM_DELAYS = """
 import random, time
@@ -154,6 +157,18 @@ def test_experts_lora_and_yarn_reach_the_engine(tmp_path):
         )
     assert_engine_follows_trainer(split.result()[0], trained="down_proj")
     assert_engine_follows_trainer(adapted.result()[0], trained="self_attn")
+
+
+def test_the_engines_agree_with_the_trainer_after_replies(toy):
+    split = ["rollout.tensor_parallel=2", "--nproc", "2"]
+    with ThreadPoolExecutor(2) as pool:
+        runs = (
+            pool.submit(train, toy, "turns", *TURNS, *split),
+            pool.submit(train, toy, "stale-turns", *TURNS, "rollout.max_staleness=2"),
+        )
+    assert_engine_follows_trainer(runs[0].result()[0])
+    assert_stale_tokens_were_trained(runs[1].result()[0])
+    assert all(record["rollout/turns"] > 1.5 for run in runs for record in steps(run.result()[0]))
 
 
 def test_reported_experts_line_up_with_the_tokens():

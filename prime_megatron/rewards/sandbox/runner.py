@@ -126,6 +126,10 @@ class Sandbox:
         """The output is what it prints."""
         return self._run_alone({"kind": "program", "code": code, "preamble": preamble}, stdin.replace("\r\n", "\n"))
 
+    def run_cell(self, code: str) -> Execution:
+        """The output is what it prints and raises, and the value of a last expression; however it ends."""
+        return self._run_alone({"kind": "cell", "code": code}, keep_output=True)
+
     def run_call(self, code: str, name: str, arguments: Sequence[Any], preamble: str = "") -> Execution:
         """The output is what the function returns, as JSON."""
         return self._run_alone({"kind": "call", "code": code, "preamble": preamble, "name": name, "args": arguments})
@@ -150,12 +154,14 @@ class Sandbox:
                 raise SandboxError(f"the problem's test script cannot be used: {_read(complaint)}")
         return Execution(reply["status"] == SCRIPT_ENDED, reply["timed_out"], reply["seconds"], "")
 
-    def _run_alone(self, job: dict[str, Any], stdin: str = "") -> Execution:
+    def _run_alone(self, job: dict[str, Any], stdin: str = "", keep_output: bool = False) -> Execution:
         with _memory_file(json.dumps(job)) as job_file, _memory_file(stdin) as source, _memory_file() as sink:
             self._send(self._limits.test_seconds, [job_file, source, sink])
             reply = self._reply(self._limits.test_seconds)
             finished = reply["status"] == 0 and os.fstat(sink).st_size <= self._limits.output_bytes
-            return Execution(finished, reply["timed_out"], reply["seconds"], _read(sink) if finished else "")
+            return Execution(
+                finished, reply["timed_out"], reply["seconds"], _read(sink) if finished or keep_output else ""
+            )
 
     def _send(self, seconds: float, files: list[int]) -> None:
         socket.send_fds(self._socket, [str(seconds).encode()], files)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from prime_megatron.config.schema import RolloutConfig
+from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine

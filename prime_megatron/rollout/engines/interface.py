@@ -2,9 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
+
+from prime_megatron.data.prompt import Prompt
+from prime_megatron.data.tool_calls import code_block
+from prime_megatron.data.transcript import Transcript
+from prime_megatron.rewards.task import Status
 
 
 @dataclass(frozen=True)
@@ -13,10 +18,16 @@ class StopStrings:
 
     strings: tuple[str, ...]
     decode: Callable[[Sequence[int]], str]
+    code_blocks: bool = False
+    """Also stop where a fenced Python block closes."""
 
-    def reached(self, token_ids: Sequence[int]) -> bool:
+    def reached(self, token_ids: Sequence[int], turn_start: int = 0) -> bool:
+        may_close = self.code_blocks and "`" in self.decode(token_ids[-1:])
+        if may_close and code_block(self.decode(token_ids[turn_start:])) is not None:
+            return True
         # A token adds at least a byte. The spare ones are for a tokenizer that drops the space at a text's start.
-        tail = self.decode(token_ids[-max(len(each.encode()) for each in self.strings) - 2 :])
+        longest = max((len(each.encode()) + 2 for each in self.strings), default=0)
+        tail = self.decode(token_ids[max(len(token_ids) - longest, turn_start) :]) if longest else ""
         return any(each in tail for each in self.strings)
 
 
@@ -31,6 +42,15 @@ class Sampling:
     stop_strings: StopStrings | None = None
 
 
+class Turns(NamedTuple):
+    """Where a response stands with its environment."""
+
+    replies: Sequence[Sequence[int]] = ()
+    """Where each starts and ends among the tokens. Their log-probs are 0."""
+    awaits_reply: bool = False
+    failure: tuple[Status, str] | None = None
+
+
 @dataclass(frozen=True)
 class Response:
     token_ids: list[int]
@@ -42,6 +62,11 @@ class Response:
     experts: bytes = b""
     """For router replay: [tokens, layers, experts per token], as chosen in the pass that gave each token. A byte is an
     expert's number plus 1, or 0 where the engine has not told."""
+    turns: Turns = Turns()  # noqa: RUF009 - immutable
+
+    @property
+    def transcript(self) -> Transcript:
+        return Transcript(self.token_ids, self.turns.replies)
 
 
 @dataclass(frozen=True)
@@ -55,6 +80,8 @@ class Request:
     begun: Sequence[Response] = ()
     """To go on from what `pause` gave. At least one is unfinished."""
     may_pause: bool = False
+    prompt: Prompt | None = None
+    """For an environment."""
 
     @property
     def beginnings(self) -> Sequence[Response]:

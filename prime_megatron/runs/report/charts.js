@@ -39,6 +39,12 @@ const CHART_GROUPS = {
     "rollout/logprob_gap": "Log-prob gap, engine to trainer",
     "actor/lr": "Learning rate",
   },
+  "Turns": {
+    "rollout/turns": "Turns per response",
+    "val/turns": "Turns per held-out response",
+    "rollout/reply_tokens": "Reply tokens per response",
+    "rollout/environment_failures": "Environment failures",
+  },
   "Experts": {
     "moe/max_load": "Busiest expert against an even share",
     "moe/worst_layer_load": "The same in the worst layer",

@@ -14,6 +14,7 @@ T = TypeVar("T")
 MAX_STEPS = 16
 _MIN_STEP_BYTES = 50_000
 _NEWEST_SHARE = 0.4  # The latest samples are the ones that get read, so they are the last to be cut.
+_MAX_REPLY_CHARACTERS = 4000
 _MIN_TOKEN_BYTES = 7  # `"",0.0,`
 
 
@@ -105,11 +106,18 @@ def _cut_response(response: dict[str, Any], limit: int) -> dict[str, Any]:
         return values[:cut] + values[cut + omitted :] if values and omitted else values
 
     steps = [step | {"number": number} for number, step in enumerate(response["steps"] or [], 1)]
+    replies = response.get("replies", [])
     return {
         **{key: response[key] for key in ("acc", "score", "truncated")},
         **{key: ends(response[key]) for key in ("pieces", "advantages", "process_rewards")},
         "steps": [step for step in steps if not cut <= step["end"] < cut + omitted],
         "components": dict(islice(dict(response.get("components", {})).items(), 16)),
+        "replies": [
+            {"after": reply["after"], "text": shorten(str(reply["text"]), min(limit, _MAX_REPLY_CHARACTERS))}
+            for reply in replies
+            if not cut <= reply["after"] < cut + omitted
+        ],
+        "turn_count": len(replies) + 1,
         "step_count": len(steps),
         "cut": cut,
         "omitted": omitted,

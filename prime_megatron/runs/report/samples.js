@@ -44,9 +44,10 @@ function stepRow(step, tokens) {
     tokens);
 }
 
-// The first `limit` tokens: one block, or a row for each step.
+// The first `limit` tokens: one block, or a row for each step, and between turns the environment's replies.
 function responseText(response, colour, limit) {
   const endings = new Map(response.steps.map((step) => [step.end, step]));
+  const replies = new Map(response.replies.map((reply) => [reply.after, reply.text]));
   const rows = [];
   let tokens = el("div.tokens");
   const endRow = (step) => {
@@ -60,6 +61,10 @@ function responseText(response, colour, limit) {
     }
     tokens.append(tokenSpan(response, index, colour, endings.has(position(response, index))));
     if (endings.has(position(response, index))) endRow(endings.get(position(response, index)));
+    if (replies.has(position(response, index))) {
+      endRow(null);
+      rows.push(el("pre.reply", el("span.muted", "Reply, which gets no credit"), `\n${replies.get(position(response, index)).trim()}`));
+    }
   }
   // A preview may stop inside a step, whose score is known unless it ends among the omitted tokens.
   const beforeCut = limit <= response.cut;
@@ -100,6 +105,7 @@ function responseCard(response, credit, scale, graded) {
       el("span.muted", `score ${number(response.score)}`),
       typeof rewards === "number" && el("span.muted", `process reward ${signed(rewards)}`),
       el("span.muted", count(length, "token"), response.step_count > 0 && ` in ${count(response.step_count, "step")}`),
+      response.turn_count > 1 && el("span.muted", count(response.turn_count, "turn")),
       Object.entries(response.components).map(([name, value]) => el("span.muted", `${name} ${number(value)}`)),
       response.truncated && el("span.bad", "truncated")),
     long && creditStrip(values, scale), text, expand);

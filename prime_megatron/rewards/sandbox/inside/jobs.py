@@ -1,13 +1,16 @@
 """What a confined process does: run a program, call one of its functions, or take one side of a test script."""
 
+import ast
 import builtins
 import importlib
 import json
+import linecache
 import os
 import random
 import re
 import site
 import sys
+import traceback
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +34,7 @@ _JUDGE_MODULES = (
 )
 _JUDGE_STAR_IMPORTS = ("typing", "bisect", "collections", "functools", "heapq", "itertools", "math")
 _RECURSION_LIMIT = 100_000
+_CELL = "program.py"
 
 _judge_names: dict[str, Any] = {}
 
@@ -58,6 +62,12 @@ def run(job_file: int) -> None:
         exec(job["code"], names)
         return
 
+    if job["kind"] == "cell":
+        os.dup2(1, 2)
+        _open_standard_streams()
+        _run_cell(job["code"])
+        return
+
     # The input and the output are the harness's. What the code prints is thrown away, and it has nothing to read.
     source, sink = os.dup(0), os.dup(1)
     os.dup2(2, 0)
@@ -74,6 +84,26 @@ def run(job_file: int) -> None:
         with open(sink, "w") as file:
             file.write(json.dumps(_call(job, names), default=_as_data))
     os._exit(0)
+
+
+def _run_cell(code: str) -> None:
+    """As a notebook would: the value of a last expression is printed, and so is an error."""
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # a time-out keeps what was printed
+    sys.stderr, names = sys.stdout, _new_module("__main__")
+    linecache.cache[_CELL] = len(code), None, code.splitlines(keepends=True), _CELL
+    try:
+        statements = ast.parse(code, _CELL).body
+        cut = len(statements) - isinstance(statements[-1], ast.Expr) if statements else 0
+        exec(compile(ast.Module(statements[:cut], []), _CELL, "exec"), names)
+        for last in statements[cut:]:
+            exec(compile(ast.Interactive([last]), _CELL, "single"), names)
+    except SystemExit:
+        pass
+    except BaseException as error:  # noqa: BLE001 - the model's own code, and the error is its reply
+        report = traceback.TracebackException.from_exception(error)
+        report.stack[:] = [frame for frame in report.stack if frame.filename == _CELL]
+        print("".join(report.format(chain=False)), end="")
+    sys.stdout.flush()
 
 
 def _open_standard_streams() -> None:

@@ -29,6 +29,7 @@ class DecodeRow:
     log_probs: list[float] = field(default_factory=list)
     stopped: bool = False
     experts: bytearray = field(default_factory=bytearray)
+    turn_start: int = 0
 
     @classmethod
     def start(cls, request: Request, seed: int, begun: Response) -> "DecodeRow":
@@ -37,7 +38,8 @@ class DecodeRow:
         for _ in range(2 * len(begun.token_ids)):
             source.random()
         stopped = begun.finished and not begun.truncated
-        return cls(request, source, [*begun.token_ids], [*begun.log_probs], stopped, bytearray(begun.experts))
+        experts, turn_start = bytearray(begun.experts), begun.transcript.last_turn_start
+        return cls(request, source, [*begun.token_ids], [*begun.log_probs], stopped, experts, turn_start)
 
     @property
     def response(self) -> Response:
@@ -52,7 +54,7 @@ class DecodeRow:
         self.token_ids.append(token)
         self.log_probs.append(log_prob)
         stop_ids, strings = self.request.sampling.stop_ids, self.request.sampling.stop_strings
-        self.stopped = token in stop_ids or bool(strings and strings.reached(self.token_ids))
+        self.stopped = token in stop_ids or bool(strings and strings.reached(self.token_ids, self.turn_start))
 
     @property
     def finished(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from prime_megatron.config.schema import RolloutConfig, check_vllm_temperature
+from prime_megatron.config.rollout import RolloutConfig, check_vllm_temperature
 from prime_megatron.errors import RunError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.rollout.engines.interface import Request, Response, StopStrings
@@ -104,7 +104,8 @@ class VllmEngine:
                 response.token_ids.extend(completion.token_ids)
                 response.log_probs.extend(completion.logprobs.logprobs)
                 # Not vLLM's own stop strings, which need its tokenizer and may keep tokens from after the string.
-                reached = bool(self._stop_strings and self._stop_strings.reached(response.token_ids))
+                strings = self._stop_strings
+                reached = bool(strings and strings.reached(response.token_ids, response.transcript.last_turn_start))
                 if not output.finished and not reached:
                     continue
                 if not output.finished:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from prime_megatron.config.schema import RolloutConfig
+from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.sizes import round_up
 from prime_megatron.models.architecture import Architecture, read_model_config

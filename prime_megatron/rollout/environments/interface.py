@@ -1,0 +1,39 @@
+"""What the turn loop asks of an environment."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from prime_megatron.data.prompt import Prompt
+from prime_megatron.rewards.task import Status
+
+
+class EnvironmentFailure(Exception):
+    """The environment is at fault, and not the model. The response ends, and counts as a failed grading does."""
+
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(message)
+        self.status, self.message = status, message
+
+
+class Episode(Protocol):
+    """One response's dealings with the environment."""
+
+    def step(self, turns: Sequence[str], is_last: bool) -> list[str] | None:
+        """The replies to the last of the turns so far, or None to end. Runs in a thread, and may block.
+
+        If `is_last`, the replies go unread.
+        """
+
+    def close(self) -> None:
+        """From another thread than `step`'s, which may be under way."""
+
+
+class Environment(Protocol):
+    workers: int
+    """How many calls it takes at a time."""
+
+    def open(self, prompt: Prompt, seed: int) -> Episode: ...
+
+    def describe(self) -> str: ...
+
+    def close(self) -> None: ...

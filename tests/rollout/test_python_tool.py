@@ -1,0 +1,66 @@
+"""What the Python tool replies, from the real sandbox."""
+
+import socket
+
+import pytest
+
+from prime_megatron.config.reward import RewardConfig
+from prime_megatron.config.rollout import RolloutConfig
+from prime_megatron.rewards.sandbox import sandbox_report
+from prime_megatron.rollout.environments.python import PythonTool
+
+pytestmark = pytest.mark.skipif(sandbox_report()[0] == "none", reason="needs a sandbox")
+
+
+@pytest.fixture(scope="module")
+def ask():
+    config = RolloutConfig(environment_timeout_seconds=1, environment_workers=1, max_reply_characters=200)
+    tool = PythonTool(config, RewardConfig(), code_blocks=True, cores=1)
+    yield lambda code, last=False: tool.open(None, 0).step(["", f"```python\n{code}\n```" if code else "Done."], last)
+    tool.close()
+
+
+@pytest.mark.parametrize(
+    ("code", "reply"),
+    [
+        ("print(6 * 7)", "42"),
+        ("x = 6\nx * 7", "42"),
+        ("import sympy\nsympy.sqrt(8)", "2*sqrt(2)"),
+        ("x = 1", "The program printed nothing."),
+        ("import sys\nprint('a')\nprint('b', file=sys.stderr)\nsys.exit(3)", "a\nb"),
+        ("print('so far')\nwhile True: pass", "so far\nTimeoutError: the program ran for more than 1 s."),
+        ("print('a' * 1000 + 'z')", "a" * 100 + "\n[801 characters left out]\n" + "a" * 99 + "z"),
+        ("import os\n_ = os.write(1, b'\\xff')", "\ufffd"),
+    ],
+)
+def test_replies(ask, code, reply):
+    assert ask(code) == [reply]
+
+
+@pytest.mark.parametrize(
+    ("code", "ending"),
+    [
+        ("print(1)\n1 / 0", "ZeroDivisionError: division by zero"),
+        ("def (", "SyntaxError: invalid syntax"),
+        ("x", "NameError: name 'x' is not defined"),  # an earlier call has set it
+        ("input()", "EOFError: EOF when reading a line"),
+        ("import os\nos.abort()", "output or threads."),
+        ("while True: print('x' * 10**6)", "output or threads."),
+    ],
+)
+def test_a_programs_failure_is_a_reply(ask, code, ending):
+    (reply,) = ask(code)
+    assert reply.endswith(ending) and "jobs.py" not in reply and len(reply) < 400
+
+
+def test_a_turn_without_a_call_and_the_last_one_end_the_response(ask):
+    assert ask("") is None and ask("print(1)", last=True) is None
+
+
+def test_a_program_has_no_network(ask):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (reply,) = ask(f"import socket\nsocket.socket().connect({listener.getsockname()})\nprint('connected')")
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+    assert "Error" in reply
