@@ -184,9 +184,9 @@ def _with_lora(lr: str) -> Arm:
 
 
 def lora() -> None:
-    """PRIME with two adapters, against RLOO with one, and against PRIME on whole models."""
-    arms = {"lora-prime": _with_lora("2e-3"), "lora-rloo": [*RLOO, TWICE, LORA, "actor.lr=2e-3"]}
-    compare(arms | {"prime": [*PRIME, TWICE, DPO, WEAK]}, SEEDS)
+    """PRIME with two adapters, against RLOO with one."""
+    arms = {"lora-prime": _with_lora("4e-3"), "lora-rloo": [*RLOO, TWICE, LORA, "actor.lr=4e-3"]}
+    compare(arms, SEEDS)
 
 
 def picture() -> None:

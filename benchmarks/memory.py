@@ -154,7 +154,7 @@ def configure(folder: Path, case: str) -> Config:
         own,
         folder / shape,
         prompts=PROMPTS,
-        prompt_length=8176 if "long" in options else PROMPT_TOKENS,
+        prompt_length=4080 if "long" in options else PROMPT_TOKENS,
         overrides=settings,
     )
 

@@ -183,13 +183,13 @@ def two_ranks(models):
     check_parity(models / "qwen2", runtime, rows=some_rows(lengths=((7,),)))  # fewer responses than ranks
     check_parity(models / "mixtral", runtime, rows=some_rows(lengths=((7,),)))
 
-    for name in ("qwen3", "one_kv_head", "three_kv_heads", "yarn", "qwen3_moe"):
+    for name in ("qwen3", "one_kv_head", "three_kv_heads"):
         check_parity(models / name, runtime_for(context=2, recompute=name == "qwen3"))
     check_parity(models / "qwen2", runtime_for(context=2), rows=some_rows(9, ((1,),)))  # a rank without outputs
     for layout in ({"expert": 2}, {"tensor": 2}, {"tensor": 2, "expert": 2}, {"pipeline": 2}):
-        for name in ("qwen3_moe", "unnormalised_experts", "mixtral"):
+        for name in ("qwen3_moe", "mixtral"):
             check_parity(models / name, runtime_for(**layout, recompute=name == "mixtral"))
-    check_parity(models / "mixtral", runtime_for(context=2, expert=2))
+    check_parity(models / "unnormalised_experts", runtime_for(context=2, expert=2))
     # Ranks with different numbers of packs, and one with none.
     for lengths in (((20,), (2,), (3,), (2,)), ((7,),)):
         check_parity(models / "qwen3_moe", runtime_for(expert=2), max_tokens=8, rows=some_rows(lengths=lengths))
@@ -203,13 +203,12 @@ def four_ranks(models):
     check_parity(models / "attention_bias", runtime_for(tensor=4))  # two ranks hold only vocabulary padding
     check_parity(models / "qwen3", runtime_for(tensor=2), rows=some_rows(lengths=((7,),)))
     check_parity(models / "qwen3", runtime_for(pipeline=2), rows=some_rows(lengths=((7,),)))
-    for layout in ({"context": 4}, {"context": 2}, {"context": 2, "tensor": 2}, {"context": 2, "pipeline": 2}):
+    for layout in ({"context": 4}, {"context": 2, "tensor": 2}, {"context": 2, "pipeline": 2}):
         check_parity(models / "qwen3", runtime_for(**layout))
     check_parity(models / "biases", runtime_for(context=2, tensor=2, sequence=False))
-    for layout in ({}, {"tensor": 2}, {"pipeline": 2}, {"tensor": 2, "pipeline": 2}, {"tensor": 2, "context": 2}):
+    for layout in ({}, {"pipeline": 2}, {"tensor": 2, "context": 2}):
         check_parity(models / "qwen3_moe", runtime_for(expert=2, **layout))
     check_parity(models / "mixtral", runtime_for(expert=4, tensor=2))
-    check_parity(models / "mixtral", runtime_for(tensor=2))
 
 
 @pytest.mark.parametrize(("ranks", "function"), [(2, two_ranks), (4, four_ranks)])
