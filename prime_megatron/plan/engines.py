@@ -49,7 +49,7 @@ def _embedded(job: Job) -> EngineMemory:
     cache = tokens * 2 * shape.layers * shape.kv_heads * shape.head_size * size
 
     prefill_tokens = min(max(PREFILL_TOKENS, prompt), groups * prompt)
-    if job.config.rollout.max_staleness:  # carried responses are run again
+    if job.config.rollout.max_staleness or job.config.rollout.has_environment:  # begun responses are run again
         prefill_tokens = max(PREFILL_TOKENS, prompt + response)
     prefill = prefill_tokens * (4 * shape.hidden_size + 4 * _mlp_width(shape)) * size
     decode = rows * (shape.vocab_size * (size + 4) + 4 * shape.heads * (prompt + response) * size)
@@ -74,4 +74,4 @@ def _running(job: Job) -> tuple[int, int]:
     running = [
         (min(math.ceil(prompts / job.engine_ranks) * n, config.rollout.max_sequences), n) for prompts, n in orders
     ]
-    return max((rows, math.ceil(rows / n)) for rows, n in running)
+    return max((rows, rows if config.rollout.has_environment else math.ceil(rows / n)) for rows, n in running)

@@ -64,6 +64,9 @@ def _step(config: Config) -> Iterator[str]:
         f"Has up to {responses * data.max_response_length:,} response tokens ({data.max_response_length:,} each), "
         f"and {responses * config.max_length:,} with the prompts ({data.max_prompt_length:,} each)."
     )
+    if config.rollout.has_environment:
+        turns, environment = config.rollout.max_turns, config.rollout.environment
+        yield f"A response has up to {turns:,} turns. The replies of {environment} count among its tokens."
     if staleness := config.rollout.max_staleness:
         carried, age = _count(staleness * prompts, "group"), _count(staleness, "step")
         yield f"Carries up to {carried} into the next step, and trains on tokens up to {age} old."
