@@ -105,6 +105,14 @@ def test_a_config_is_checked_under_its_layout_and_the_output_ends_with_a_block_t
 
 
 @pytest.mark.slow
+def test_a_config_with_experts_and_lora_is_checked_with_both(tmp_path):
+    settings = ["parallel={tensor: 1, expert: 2, context: 2}", "lora.rank=4", "model.dtype=float32"]
+    found = verdicts(Forked("doctor", "dapo_30b_a3b", f"run.dir={tmp_path}/new", *settings, ranks=2).wait().output)
+    assert found["kernels.experts"][0] == found["DAPO steps"][0] == "ok"
+    assert "context 2, data 1; experts over 2" in found["DAPO steps"][1]
+
+
+@pytest.mark.slow
 def test_two_ranks():
     on_ranks(2, two_ranks)
 

@@ -6,7 +6,14 @@ import pytest
 from prime_megatron.errors import UserError
 from prime_megatron.runs.report import write_report
 from prime_megatron.runs.report.contents import MAX_RUNS
-from prime_megatron.runs.samples import SampledGroup, SampledResponse, SampledStep, sample_files, save_samples
+from prime_megatron.runs.samples import (
+    SampledGroup,
+    SampledReply,
+    SampledResponse,
+    SampledStep,
+    sample_files,
+    save_samples,
+)
 from tests.runs.folders import HOSTILE, UNPRINTABLE, small_group, write_long_run, write_run
 
 
@@ -154,6 +161,17 @@ def test_runs_are_overlaid_and_compared(show, tmp_path):
     assert page.each(".chart:first-child .curve", "node.points.length") == [3, 5, 3, 5]
     page.evaluate("document.querySelector('header input').click()")
     assert page.each(".chart:first-child .curve", "node.points.length") == [5, 5]
+
+
+def test_replies_stand_between_the_turns_as_text(show, tmp_path):
+    response = SampledResponse(
+        ["call", "", "42"], 1.0, 1.0, False, [1.0, 0.5, -1.0], replies=[SampledReply(1, HOSTILE)]
+    )
+    save_samples(run := short_run(tmp_path / "run"), 1, [SampledGroup("?", "sums", "42", [response])])
+    page = show(run)
+    first, reply, second = page.each(".response .tokens, .response .reply")
+    assert (first, second) == ("call", "42") and reply.endswith(HOSTILE.strip())
+    assert "2 turns" in page.each(".response .row")[0] and page.evaluate("window.hacked") is None
 
 
 def test_a_run_with_no_step_yet(show, tmp_path):

@@ -173,7 +173,9 @@ def test_a_wrong_result_names_the_function(toy, tmp_path, setting, message):
         train_toy(toy, tmp_path, *own(toy, [*TOGETHER, setting]))
 
 
-@pytest.mark.parametrize("name", ["advantage", "loss", "group_filter", "step_reward", "recipe", "reward"])
+@pytest.mark.parametrize(
+    "name", ["advantage", "loss", "group_filter", "step_reward", "recipe", "reward", "guessing_game"]
+)
 def test_an_example_runs_from_outside_the_checkout_as_its_docstring_says(toy, tmp_path, name):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     usage = (tmp_path / f"examples/{name}.py").read_text().split('"""')[1]

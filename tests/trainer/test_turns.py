@@ -9,11 +9,13 @@ import transformers
 
 from prime_megatron.config import load_config
 from prime_megatron.errors import RunError, UserError
+from prime_megatron.rewards.sandbox import sandbox_report
 from prime_megatron.runs.samples import read_samples
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.rl import open_trainer
 from tests.backend.test_parity import assert_near, gradients
 from tests.jobs import Forked, train
+from tests.tiny import save_tiny, tiny_tokenizer
 from tests.toy import make_toy, pure, read_metrics, train_toy
 from tests.trainer.test_model_kinds import assert_near_run
 from tests.trainer.test_resume import assert_same
@@ -160,6 +162,28 @@ def test_an_environment_without_a_second_turn_is_warned_of(toy, tmp_path):
     train_toy(toy, tmp_path, *TURNS, "rollout.max_turns=1", "run.total_steps=1")
     assert "rollout.environment has no effect: rollout.max_turns is 1" in (tmp_path / "warnings.jsonl").read_text()
     assert read_metrics(tmp_path)[0]["rollout/turns"] == 1
+
+
+@pytest.mark.skipif(sandbox_report()[0] == "none", reason="needs a sandbox")
+@pytest.mark.parametrize("form", ["code_block", "chat_template"])
+def test_python_replies_and_a_box_that_it_prints_earns_nothing(toy, tmp_path, form):
+    """The model's tokens are whole calls and whole answers."""
+    code = "print(chr(92) + 'boxed{%d}' % (3 - 2))"
+    call = json.dumps({"name": "python", "arguments": {"code": code}})
+    calls = {"code_block": f"```python\n{code}\n```", "chat_template": f"<tool_call>{call}</tool_call>"}
+    tokenizer = tiny_tokenizer("=")
+    tokenizer.add_tokens([calls[form], "\\boxed{1}", " so"])
+    tokenizer.backend_tokenizer.model.fuse_unk = True
+    tokenizer.chat_template += "{# tools #}"
+    save_tiny(tmp_path / "model", tokenizer, vocab_size=len(tokenizer), spread=0.02)
+    own = [f"model.path={tmp_path}/model", f"rollout={{environment: python, tool_format: {form}, n: 8}}"]
+    own += ["reward.function=null", "algorithm.name=grpo", "tracking.dump_rollouts=jsonl", "run.total_steps=1"]
+    rows = [row for row in dumped(train_toy(toy, tmp_path / "run", *TURNS, *own)) if row["replies"]]
+    assert any("\\boxed{1}" in row["replies"][0] for row in rows) and {row["acc"] for row in rows} == {0, 1}
+    for row in rows:
+        assert all(calls[form] in turn for turn in row["turns"][:-1])
+        assert form == "chat_template" or all(turn.endswith("```") for turn in row["turns"][:-1])
+        assert not row["acc"] or "\\boxed{1}" in row["turns"][-1]
 
 
 def test_eval_has_the_environment(toy, tmp_path):
