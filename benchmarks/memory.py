@@ -66,7 +66,7 @@ OPTIONS = {
     "context=2": ["parallel.context=2"],
     "expert=2": ["parallel.expert=2"],
     "lora": ["lora.rank=16"],
-    "long": ["data.prompts_per_step=1", "rollout.n=2"],
+    "long": ["data={prompts_per_step: 1, max_response_length: 3856}", "rollout.n=2"],
     "prm-pipeline=2": ["algorithm.name=pure", "reward_model.path={folder}-prm", "reward_model.parallel.pipeline=2"],
 }
 # By the number of ranks: a shape and its options.
@@ -154,7 +154,7 @@ def configure(folder: Path, case: str) -> Config:
         own,
         folder / shape,
         prompts=PROMPTS,
-        prompt_length=4080 if "long" in options else PROMPT_TOKENS,
+        prompt_length=PROMPT_TOKENS,
         overrides=settings,
     )
 
