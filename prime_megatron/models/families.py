@@ -8,7 +8,7 @@ HfConfig = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertNames:
     """How a family with a mixture of experts in each layer names its parts."""
 
     size_key: str
@@ -31,7 +31,7 @@ class Family:
     qk_norm: bool = False
     sliding_window: Callable[[HfConfig], int | None] = lambda _: None
     """The window that is in force, if any."""
-    experts: Experts | None = None
+    experts: ExpertNames | None = None
 
 
 def _qwen_window(config: HfConfig) -> int | None:
@@ -64,13 +64,13 @@ FAMILIES = {
         _QWEN | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": False},
         qk_norm=True,
         sliding_window=lambda config: config["sliding_window"] if config.get("use_sliding_window") else None,
-        experts=Experts("moe_intermediate_size", "mlp", ("gate_proj", "up_proj", "down_proj")),
+        experts=ExpertNames("moe_intermediate_size", "mlp", ("gate_proj", "up_proj", "down_proj")),
     ),
     "mixtral": Family(
         "Mixtral",
         {"max_position_embeddings": 131072, "num_key_value_heads": 8, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
         | {"num_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True},
         sliding_window=lambda config: config.get("sliding_window"),
-        experts=Experts("intermediate_size", "block_sparse_moe", ("w1", "w3", "w2")),
+        experts=ExpertNames("intermediate_size", "block_sparse_moe", ("w1", "w3", "w2")),
     ),
 }

@@ -143,7 +143,7 @@ def dry_run(capsys, *arguments):
     ("overrides", "message"),
     [
         (["model.path=./nowhere"], "the model folder ./nowhere does not exist"),
-        (["model.path=moe"], "the model's architecture is 'mixtral'"),
+        (["model.path=gpt2"], "the model's architecture is 'gpt2'"),
         (["model.path=bare"], "model.safetensors are missing"),
         (["model.path=wide"], "has the shape (13, 32), not (14, 32)"),
         (["data.train_files=none.jsonl"], "No file matches 'none.jsonl'"),
@@ -163,9 +163,9 @@ def dry_run(capsys, *arguments):
     ],
 )
 def test_a_job_that_cannot_work_exits_2(toy, capsys, overrides, message):
-    for name in ("moe", "bare", "wide", "whole"):
+    for name in ("gpt2", "bare", "wide", "whole"):
         shutil.copytree(toy.with_name("model"), name)
-    Path("moe/config.json").write_text('{"model_type": "mixtral"}')
+    Path("gpt2/config.json").write_text('{"model_type": "gpt2"}')
     Path("bare/model.safetensors").unlink()
     Path("wide/config.json").write_text(
         json.dumps(json.loads(Path("wide/config.json").read_text()) | {"vocab_size": 14})

@@ -14,7 +14,7 @@ def test_auto_on_a_cpu():
 
 
 def test_the_twins_can_be_named():
-    config = KernelsConfig(layers="local", attention="torch", log_probs="torch", elementwise="torch")
+    config = KernelsConfig(layers="local", attention="torch", log_probs="torch", elementwise="torch", experts="torch")
     assert choose_kernels(config, CPU, torch.float32) == Kernels()
 
 

@@ -24,11 +24,11 @@ SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, "'gpt2'.*llama, mistral, qwen2, qwen3"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn'"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "'longrope'"),
         ({"rope_parameters": {"rope_type": "novel"}}, "'novel'"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"hidden_size": None}, "lacks hidden_size"),
+        ({"hidden_size": None}, "lacks a whole number for hidden_size"),
     ],
 )
 def test_what_cannot_be_computed_is_refused_by_name(change, message):
