@@ -38,7 +38,8 @@ class TurnFormat:
     def reply_ids(self, last_token: int, replies: Sequence[str], roles: Sequence[str] = ()) -> list[int]:
         """What follows a turn. Replies are messages after an end token, and otherwise go straight into the text."""
         tokenizer, ended = self._tokenizer, last_token in self._tokenizer.stop_ids
-        if self._template and (ended or (self._python and not self.code_blocks)):
+        is_output_block = self.code_blocks and set(roles) <= {"tool"}
+        if self._template and (ended or self._python) and not is_output_block:
             return self._as_messages(replies, tuple(roles) or (self.role,) * len(replies), ended)
         if not self._python:
             return tokenizer.encode_plain("".join(replies))

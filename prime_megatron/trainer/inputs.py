@@ -59,7 +59,7 @@ class Inputs:
         validation = Dataset.load(config.data.val_files, config.data) if config.data.val_files else None
 
         tokenizer = Tokenizer(fetch_model(config.model.path, weights=False))
-        TurnFormat(tokenizer, config.prompting, config.rollout)
+        TurnFormat(tokenizer, config.prompting, config.rollout)  # refuses a template that has no place for replies
         names, weights = config.data.train_files, config.data.weights
         mix = Mix(names, train.rows_of_entries(len(names)), weights) if weights else None
         stream = PromptStream(train, tokenizer, config.prompting, config.run.seed, mix)

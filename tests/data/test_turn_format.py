@@ -110,6 +110,11 @@ def test_a_base_model_writes_fenced_blocks(tmp_path, template, overrides):
     assert not stops.reached([*ids[:end], *tokenizer.encode("`")], end)  # neither the reply nor the first turn counts
 
 
+def test_an_output_block_never_needs_the_template(tmp_path):
+    tokenizer, format, _ = make(tmp_path, "{{ raise_exception('no such role') }}")
+    assert shown(tokenizer, format.reply_ids(tokenizer.hf.eos_token_id, ["2"])) == "\n```output\n2\n```\n"
+
+
 def test_a_template_without_a_place_for_replies_is_refused(tmp_path):
     template = "{{ tools }}{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"
     with pytest.raises(UserError, match=r"rollout\.reply_role"):
