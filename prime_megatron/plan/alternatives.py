@@ -90,26 +90,19 @@ def _layouts(job: Job) -> Iterator[Settings]:
     shapes = [model.architecture for model in job.models if job.layout(model) is own]
     tensors = set.intersection(*(set(shape.tensor_sizes()) for shape in shapes))
     heads, experts = (math.gcd(*(getattr(shape, name) for shape in shapes)) for name in ("heads", "experts"))
+    splits_tokens = job.config.max_length >= LONG_SEQUENCE_TOKENS and job.config.kernels.layers != "transformer_engine"
     for tensor, pipeline in product(sorted(tensors), range(1, min(shape.layers for shape in shapes) + 1)):
         if tensor > max(node, own.tensor) or job.training_ranks % (tensor * pipeline):
             continue
         stage = job.training_ranks // pipeline
-        widest = math.gcd(heads // tensor, stage // tensor, max(node // tensor, 1))
-        splits_tokens = (
-            job.config.max_length >= LONG_SEQUENCE_TOKENS and job.config.kernels.layers != "transformer_engine"
-        )
-        contexts = {1, own.context, widest if splits_tokens else 1}
-        shares = {own.expert, *(math.gcd(experts, stage, ranks) for ranks in (node, stage))} if experts else {1}
-        for context, expert in product(sorted(contexts), sorted(shares)):
+        widest = math.gcd(heads // tensor, stage // tensor, max(node // tensor, 1)) if splits_tokens else 1
+        contexts = {size for size in (1, own.context, widest) if heads % (tensor * size) == 0}
+        shares = {own.expert, math.gcd(experts, stage, node), math.gcd(experts, stage)} if experts else {1}
+        for context, expert in product(sorted(contexts), sorted(size for size in shares if experts % size == 0)):
             sizes = {"tensor": tensor, "pipeline": pipeline, "context": context, "expert": expert}
-            if (
-                own.model_copy(update=sizes).fits(job.training_ranks)
-                and not heads % (tensor * context) + experts % expert
-            ):
-                yield {
-                    f"parallel.{key}": size
-                    for key, size in (sizes | ({"sequence": True} if tensor > 1 else {})).items()
-                }
+            if own.model_copy(update=sizes).fits(job.training_ranks):
+                sequence = {"parallel.sequence": True} if tensor > 1 else {}
+                yield {f"parallel.{key}": size for key, size in sizes.items()} | sequence
 
 
 def _budgets(job: Job) -> list[Settings]:
