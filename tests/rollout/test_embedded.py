@@ -167,6 +167,19 @@ def test_groups_start_in_order_and_an_advance_is_eight_steps(model):
     assert [list(engine.advance()) for _ in range(5)] == [[], [0, 1], [], [2], []]
 
 
+@pytest.mark.parametrize(
+    ("may_pause", "slots", "groups", "finished_at_once"),
+    [(False, 2, 5, 2), (True, 2, 5, 4), (True, 32, 34, 34), (True, 32, 33, 32)],
+)
+def test_a_partial_rollout_refills_slots_within_an_advance(model, may_pause, slots, groups, finished_at_once):
+    engine, batch = awake(model, max_sequences=slots), requests([3] * groups, [1] * groups, Sampling(3, frozenset()))
+    for request in batch:
+        engine.submit(replace(request, may_pause=may_pause))
+    finished = engine.advance()
+    assert list(finished) == list(range(finished_at_once))
+    assert tokens(finished | engine.advance() | engine.advance()) == tokens(generate(awake(model), batch))
+
+
 def test_abort_drops_running_and_waiting_groups_and_spares_the_rest(model, device):
     batch = requests(sampling=Sampling(20, frozenset()))
     expected = tokens(generate(awake(model, device), batch))

@@ -14,6 +14,8 @@ from prime_megatron.rollout.engines.embedded.weights import load_weights
 from prime_megatron.rollout.engines.interface import Request, Response
 
 STEPS_PER_ADVANCE = 8
+REFILL_SHARE = 1 / 16
+"""In a partial rollout, waiting rows join within an advance once they can fill this share of the slots."""
 
 
 class EmbeddedEngine:
@@ -61,11 +63,11 @@ class EmbeddedEngine:
         batch = self._batch
         if batch is None:
             raise RunError("the rollout engine is asleep, and has no weights to generate with")
-        # Rows join only here, so that their prompts run in one pass.
-        if joining := min(len(self._waiting), self._max_sequences - len(batch.rows)):
-            batch.add([self._waiting.popleft() for _ in range(joining)])
         finished = {}
-        for _ in range(STEPS_PER_ADVANCE):
+        for step in range(STEPS_PER_ADVANCE):
+            joining = min(len(self._waiting), self._max_sequences - len(batch.rows))
+            if joining and (step == 0 or self._refills_early(joining)):
+                batch.add([self._waiting.popleft() for _ in range(joining)])
             if not batch.rows:
                 break
             batch.step(batch.rows[0].request.sampling)
@@ -98,6 +100,10 @@ class EmbeddedEngine:
 
     def close(self) -> None:
         self.sleep()
+
+    def _refills_early(self, joining: int) -> bool:
+        """Rows that join together share one pass over their prompts, but their slots are idle until they do."""
+        return self._waiting[0].request.may_pause and joining >= REFILL_SHARE * self._max_sequences
 
     def _check(self, request: Request) -> None:
         if request.id in self._groups:
