@@ -62,7 +62,8 @@ test-slurm: .venv/installed-dev
 test-image-stack: .venv/installed-dev
 	.ci/env/image-stack.sh
 	.cache/image-stack/bin/python -m pytest -n 2 --dist loadfile \
-		-m 'not gpu and not kernels' tests/backend tests/workers tests/trainer/test_layouts.py tests/runs/test_checkpoint_format.py
+		-m 'not gpu and not kernels' tests/backend tests/workers tests/runs/test_checkpoint_format.py \
+		tests/trainer/test_layouts.py tests/trainer/test_model_kinds.py tests/trainer/test_turns.py
 
 bench: .venv/installed
 	.ci/env/trl.sh
