@@ -121,21 +121,25 @@ class Architecture:
         return [size for size in sizes if 0 in (self.kv_heads % size, size % self.kv_heads)]
 
     def check_layout(self, layout: ParallelConfig, section: str = "parallel") -> None:
+        if error := self.layout_error(layout, section):
+            raise UserError(error)
+
+    def layout_error(self, layout: ParallelConfig, section: str = "parallel") -> str | None:
+        """Why this model cannot be split that way, if it cannot."""
         tensor, pipeline, context = layout.tensor, layout.pipeline, layout.context
         if tensor not in self.tensor_sizes() or pipeline > self.layers:
-            raise UserError(
+            return (
                 f"a model with {self.heads} heads, {self.kv_heads} KV heads, MLP size {self.mlp_size} and "
                 f"{self.layers} layers cannot be split into {section}.tensor={tensor}, {section}.pipeline={pipeline}. "
                 f"These work: {section}.tensor in {self.tensor_sizes()}, {section}.pipeline from 1 to {self.layers}"
             )
         if self.heads % (tensor * context):
-            raise UserError(
-                f"{section}.tensor={tensor} × {section}.context={context} must divide the model's {self.heads} heads"
-            )
+            return f"{section}.tensor={tensor} × {section}.context={context} must divide the model's {self.heads} heads"
         if self.experts % layout.expert:
-            raise UserError(f"{section}.expert={layout.expert} must divide the model's {self.experts} experts")
+            return f"{section}.expert={layout.expert} must divide the model's {self.experts} experts"
         if self.experts and tensor > 1 and not layout.sequence:
-            raise UserError(f"a model with experts needs {section}.sequence=true when {section}.tensor is above 1")
+            return f"a model with experts needs {section}.sequence=true when {section}.tensor is above 1"
+        return None
 
     def layers_per_stage(self, pipeline: int) -> list[int]:
         """Spare layers go to the earlier stages, since the last one also runs the head."""

@@ -96,13 +96,14 @@ def _layouts(job: Job) -> Iterator[Settings]:
             continue
         stage = job.training_ranks // pipeline
         widest = math.gcd(heads // tensor, stage // tensor, max(node // tensor, 1)) if splits_tokens else 1
-        contexts = {size for size in (1, own.context, widest) if heads % (tensor * size) == 0}
         shares = {own.expert, math.gcd(experts, stage, node), math.gcd(experts, stage)} if experts else {1}
-        for context, expert in product(sorted(contexts), sorted(size for size in shares if experts % size == 0)):
-            sizes = {"tensor": tensor, "pipeline": pipeline, "context": context, "expert": expert}
-            if own.model_copy(update=sizes).fits(job.training_ranks):
-                sequence = {"parallel.sequence": True} if tensor > 1 else {}
-                yield {f"parallel.{key}": size for key, size in sizes.items()} | sequence
+        for context, expert in product(sorted({1, own.context, widest}), sorted(shares)):
+            settings = {"tensor": tensor, "pipeline": pipeline, "context": context, "expert": expert}
+            if tensor > 1:
+                settings["sequence"] = True
+            layout = own.model_copy(update=settings)
+            if layout.fits(job.training_ranks) and not any(shape.layout_error(layout) for shape in shapes):
+                yield {f"parallel.{key}": value for key, value in settings.items()}
 
 
 def _budgets(job: Job) -> list[Settings]:
