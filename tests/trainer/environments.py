@@ -30,6 +30,11 @@ class Flaky(Counting):
                 time.sleep(600)
 
 
+class Tireless:
+    def step(self, text):
+        return "aa"
+
+
 class Talkative:
     def step(self, text):
         return "a" * 46

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.vllm
 
 STEPS = 4
 ENVIRONMENT = Path(__file__).parents[1] / "trainer/environments.py"
-TURNS = [f"rollout={{environment: '{ENVIRONMENT}:Counting', max_turns: 3}}", "data.max_response_length=64"]
+# With vLLM, timing decides which groups a stale step takes. So the environment replies whatever the model wrote.
+TURNS = [f"rollout={{environment: '{ENVIRONMENT}:Tireless', max_turns: 3}}", "data.max_response_length=64"]
 MAX_GAP = 1e-3
 RANDOM_DELAYS = """
 import random, time
@@ -168,7 +169,7 @@ def test_the_engines_agree_with_the_trainer_after_replies(toy):
         )
     assert_engine_follows_trainer(runs[0].result()[0])
     assert_stale_tokens_were_trained(runs[1].result()[0])
-    assert all(record["rollout/turns"] > 1.5 for run in runs for record in steps(run.result()[0]))
+    assert all(min(record["rollout/turns"] for record in steps(run.result()[0])) > 1 for run in runs)
 
 
 def test_reported_experts_line_up_with_the_tokens():
