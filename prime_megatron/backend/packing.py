@@ -29,6 +29,8 @@ class Sequences:
     """Positions within each body; -1 is the prompt's last token. None: all of them, from -1 on."""
     experts: list[Tensor] | None = None
     """To replay, for each body: [tokens, layers * experts per token], as `Routing` takes them."""
+    left_out: frozenset[int] = frozenset()
+    """Rows that the pass does not run. Their outputs are 0."""
 
     @classmethod
     def of_transcripts(cls, prompts: list[list[int]], prompt_of: list[int], rows: list[Transcript]) -> "Sequences":
@@ -83,6 +85,7 @@ class Packer:
         rows = [
             PackRow(index, prompt if self.share_prompts else index, len(sequences.prompts[prompt]), len(body))
             for index, (prompt, body) in enumerate(zip(sequences.prompt_of, sequences.bodies, strict=True))
+            if index not in sequences.left_out
         ]
         if budget.rows:
             plan = [rows[at : at + budget.rows] for at in range(0, len(rows), budget.rows)][self.rank :: self.ranks]

@@ -113,6 +113,9 @@ class ActorConfig(OptimizerConfig):
     """Above 0, weigh tokens by the trainer-to-engine probability ratio, capped here."""
     entropy_coef: float = 0.0
     """The weight of the entropy bonus."""
+    skip_zero_advantages: bool = False
+    """Run no backward pass for responses that give no gradient. Only rounding changes. It pays without a filter,
+    when many groups are all right or all wrong."""
 
 
 class RewardModelConfig(OptimizerConfig):

@@ -25,6 +25,8 @@ def conflicts(config: Config) -> Iterator[str]:
             "actor.tis_imp_ratio_cap needs rollout.top_p: 1 and no rollout.top_k: "
             "they make the engine's probabilities incomparable with the trainer's"
         )
+    if config.actor.skip_zero_advantages and (term := _loss_without_advantages(config)):
+        yield f"actor.skip_zero_advantages would lose the gradient of {term}; set it to false"
     if rollout.stale_cap and (rollout.top_p < 1 or rollout.top_k):
         yield (
             "rollout.max_staleness weighs stale tokens by the engine's probabilities, which rollout.top_p and "
@@ -53,3 +55,12 @@ def conflicts(config: Config) -> Iterator[str]:
         )
     if kind == "teacher" and not config.reward_model.path:
         yield f"{algorithm.name} needs a teacher in reward_model.path"
+
+
+def _loss_without_advantages(config: Config) -> str | None:
+    """What may give a response a gradient although its advantages are 0."""
+    if config.actor.entropy_coef:
+        return "actor.entropy_coef"
+    if config.algorithm.kl_coef and config.algorithm.kl_in == "loss":
+        return "algorithm.kl_coef"
+    return "your own actor.loss" if "actor.loss" in config.own_code else None

@@ -38,7 +38,7 @@ def unused_key_warnings(
 def supervised_warnings(config: Config, command: str) -> list[str]:
     """For `sft` and `train-prm`, which may share a config with `train`: only the keys that look like their own."""
     defaults, values = default_values(config), dict(by_dotted_key(config.model_dump()))
-    unread = ["prm_training.*", "actor.prompts_per_update", "actor.epochs", "actor.entropy_coef"]
+    unread = ["prm_training.*", "actor.prompts_per_update", "actor.epochs", "actor.entropy_coef", "actor.skip_*"]
     if command == "train-prm":
         unread = [] if config.prm_training.model_fields_set else ["actor.*", "reward_model.lr*"]
     unread += ["data.weights", "rollout.ranks", "tracking.dump_rollouts", "run.stop_on_collapse"]

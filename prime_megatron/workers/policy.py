@@ -11,7 +11,7 @@ from prime_megatron.algorithms import agg_loss, compute_policy_loss_vanilla, kl_
 from prime_megatron.algorithms.common import masked_mean
 from prime_megatron.algorithms.policy_loss import LOSSES, TokenLosses, importance_weights, row_weights
 from prime_megatron.backend.learner import Learner
-from prime_megatron.backend.model import NextTokens
+from prime_megatron.backend.model import Loss, NextTokens
 from prime_megatron.backend.packing import Pack, Sequences
 from prime_megatron.config.algorithm import ActorConfig, AlgorithmConfig
 from prime_megatron.config.hooks import ARGUMENTS, load_hook
@@ -89,7 +89,7 @@ class PolicyWorker(LanguageWorker):
             return agg_loss(losses, own, weights=own)
 
         wanted = NextTokens(batch.tokens, self.scoring.temperature, "gradient" if actor.entropy_coef else "value")
-        outputs = self.learner.backward(self.sequences(batch), self.scoring.budget, wanted, pack_loss)
+        outputs, load = self._backward(batch, advantages * weights, wanted, pack_loss)
 
         # Once more over the whole update, so that the figures do not depend on how it was split.
         log_probs = outputs[:, 0]
@@ -105,7 +105,20 @@ class PolicyWorker(LanguageWorker):
             clipped, dual_clipped = masked_mean(flags.float(), weights), torch.zeros(())
         metrics = {"loss": loss, "grad_norm": self.learner.step(loss, lr), "ppo_kl": ppo_kl.item()}
         metrics |= {"clip_fraction": clipped.item(), "clip_fraction_lower": dual_clipped.item()}
-        return metrics, outputs, self.model.expert_load
+        return metrics, outputs, load
+
+    def _backward(self, batch: Batch, weighted: Tensor, wanted: NextTokens, loss: Loss) -> tuple[Tensor, Tensor]:
+        """The outputs and the experts' load, of all rows. `weighted` are the advantages times their loss weights."""
+        sequences, budget, skipped = self.sequences(batch), self.scoring.budget, frozenset[int]()
+        if self._actor.skip_zero_advantages:
+            skipped = frozenset(row for row, own in enumerate(batch.rows(weighted)) if not own.any())
+        outputs = self.learner.backward(replace(sequences, left_out=skipped), budget, wanted, loss)
+        load = self.model.expert_load
+        if skipped:
+            trained = frozenset(range(len(batch.lengths))) - skipped
+            outputs += self.model.infer(replace(sequences, left_out=trained), budget, wanted)
+            load = load + self.model.expert_load
+        return outputs, load
 
     def _token_losses(
         self, outputs: Tensor, batch: Batch, advantages: Tensor, at: Tensor | slice, lengths: Tensor
