@@ -19,12 +19,16 @@ from statistics import median
 import torch
 
 from benchmarks.workloads import MARK, MODEL, WORKLOADS, Workload
+from prime_megatron.distributed.world import choose_dtype
 from prime_megatron.models.architecture import Architecture
+from prime_megatron.models.files import dtype_name
 from prime_megatron.models.hub import fetch_model
 from prime_megatron.models.tensors import tensor_specs
 
 ROOT = Path(__file__).parent.parent
-PEER = [str(ROOT / ".cache/trl/bin/python"), "-m", "benchmarks.peer"]
+# Both sides take what the trainer picks for this processor. Emulated bfloat16 would take hours.
+DTYPE = choose_dtype("auto", torch.device("cpu"))
+PEER = [str(ROOT / ".cache/trl/bin/python"), "-m", "benchmarks.peer", "--dtype", dtype_name(DTYPE)]
 OURS = [sys.executable, "-m", "benchmarks.ours"]
 # TRL's `per_device_train_batch_size`. Its speed hardly depends on this, and its memory does: a whole step, and a part.
 TRL_MICRO_BATCHES = {"short": [32, 8], "long": [8]}
@@ -69,8 +73,8 @@ def spread(values: list[float], unit: str) -> str:
 
 
 def matmul_rate() -> float:
-    """FLOP/s in bfloat16: the median of a few large products."""
-    a, b = (torch.randn(2048, 2048).bfloat16() for _ in range(2))
+    """FLOP/s: the median of a few large products."""
+    a, b = (torch.randn(2048, 2048, dtype=DTYPE) for _ in range(2))
     times = []
     for _ in range(20):
         started = time.perf_counter()
@@ -80,7 +84,10 @@ def matmul_rate() -> float:
 
 
 def step_flops(workload: Workload, prompt_tokens: float) -> float:
-    """The linear layers and the head, once to generate and three times to train, with one copy of each prompt."""
+    """The linear layers and the head, once to generate and three times to train, with one copy of each prompt.
+
+    A backward pass that is skipped counts as done.
+    """
     model = Architecture.from_folder(fetch_model(MODEL))
     layers = sum(spec.size for spec in tensor_specs(model) if ".layers." in spec.name)
     generated = workload.prompts * workload.n * workload.response_tokens
@@ -100,7 +107,7 @@ def race(ours: Step, theirs: Step, pairs: int, clock: Callable[[dict], float]) -
 
 def compare(name: str, pairs: int, micro_batches: list[int], trl_weights: str) -> None:
     workload, steps = WORKLOADS[name], []
-    with side(OURS, name) as ours:
+    with side(OURS, name, "actor.skip_zero_advantages=true") as ours:
         prompt_tokens = ours()["prompt_tokens"]
         print(f"{name}: {workload.prompts} × {workload.n}, {prompt_tokens:.0f} + {workload.response_tokens} tokens")
         for micro_batch in micro_batches:
@@ -133,13 +140,15 @@ def main() -> None:
         "--trl-weights",
         choices=["float32", "bfloat16"],
         default="float32",
-        help="float32 computes in bfloat16 under autocast, like ours; bfloat16 has no master weights",
+        help="float32 is the master copy, like ours; bfloat16 has no master weights",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
+    if arguments.trl_weights == "bfloat16" and torch.bfloat16 != DTYPE:
+        parser.error("--trl-weights bfloat16 needs a processor that is fast at bfloat16")
     sys.stdout.reconfigure(line_buffering=True)
-    print(f"{os.cpu_count()} cores, {torch.get_num_threads()} threads, bfloat16")
+    print(f"{os.cpu_count()} cores, {torch.get_num_threads()} threads, {dtype_name(DTYPE)}")
     for name in arguments.workloads:
         sizes = [arguments.trl_micro_batch] if arguments.trl_micro_batch else TRL_MICRO_BATCHES[name]
         compare(name, arguments.steps or PAIRS[name], sizes, arguments.trl_weights)

@@ -23,7 +23,7 @@ def trainer_for(workload: Workload, overrides: list[str]) -> Iterator[RlTrainer]
         Path(folder, "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         settings = {
             "run": {"dir": f"{folder}/run"},
-            "model": {"path": MODEL, "dtype": "bfloat16"},
+            "model": {"path": MODEL},
             "algorithm": {"name": "grpo"},
             "data": {
                 "train_files": [f"{folder}/prompts.jsonl"],

@@ -11,7 +11,7 @@ import transformers
 from benchmarks.workloads import LEARNING_RATE, MAX_STEPS, MODEL, WORKLOADS, Workload, compute_score, wait_for_turn
 
 
-def train(workload: Workload, micro_batch: int, weights: str) -> None:
+def train(workload: Workload, micro_batch: int, weights: str, dtype: str) -> None:
     import trl
     from datasets import Dataset
 
@@ -37,7 +37,7 @@ def train(workload: Workload, micro_batch: int, weights: str) -> None:
         settings = trl.GRPOConfig(
             folder,
             use_cpu=True,
-            bf16=weights == "float32",  # autocast; float32 weights are then the master copy
+            bf16=weights != dtype,  # autocast; float32 weights are then the master copy
             model_init_kwargs={"dtype": getattr(torch, weights)},
             num_generations=workload.n,
             per_device_train_batch_size=micro_batch,
@@ -57,9 +57,9 @@ def train(workload: Workload, micro_batch: int, weights: str) -> None:
         trl.GRPOTrainer(MODEL, reward, settings, rows, callbacks=[Clock()]).train()
 
 
-def generate(workload: Workload) -> None:
+def generate(workload: Workload, dtype: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, dtype))
     chats = [[{"role": "user", "content": question}] for question in workload.questions()[: workload.prompts]]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
 
@@ -81,8 +81,9 @@ if __name__ == "__main__":
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--micro-batch", type=int, default=8)
     parser.add_argument("--weights", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16", help="of the products")
     arguments = parser.parse_args()
     if arguments.what == "train":
-        train(WORKLOADS[arguments.workload], arguments.micro_batch, arguments.weights)
+        train(WORKLOADS[arguments.workload], arguments.micro_batch, arguments.weights, arguments.dtype)
     else:
-        generate(WORKLOADS[arguments.workload])
+        generate(WORKLOADS[arguments.workload], arguments.dtype)

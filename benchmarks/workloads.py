@@ -37,7 +37,7 @@ WORKLOADS = {"short": Workload(8, 4, 1, 48), "long": Workload(4, 8, 14, 384)}
 
 
 def compute_score(data_source: str, solution_str: str, ground_truth: object, extra_info: object = None) -> float:
-    """A coin flip. Both sides do the same work whatever it gives."""
+    """A coin flip, so an eighth of the groups of four have no advantage, and hardly any of eight."""
     return float(zlib.crc32(solution_str.encode()) % 2)
 
 
