@@ -33,7 +33,7 @@ def trainer_for(workload: Workload, overrides: list[str]) -> Iterator[RlTrainer]
                 "max_prompt_length": 256,
                 "max_response_length": workload.response_tokens,
             },
-            "rollout": {"n": workload.n, "ignore_eos": True},
+            "rollout": {"n": workload.n, "temperature": 1.0, "ignore_eos": True},
             "actor": {"lr": LEARNING_RATE},
             "reward": {"function": f"{workloads.__file__}:compute_score"},
         }
