@@ -122,8 +122,10 @@ def test_workers_ignore_the_signals_that_stop_a_run(evaluating):
 @pytest.mark.parametrize("head", ["def score(a, b, c):\n", "async def score(**row):\n"])
 def test_other_signatures_and_module_names(tmp_path, monkeypatch, head):
     function(tmp_path, "return 0.5", head)
+    # Earlier tests may have put folders on sys.path that have a reward.py of their own.
+    (tmp_path / "reward.py").rename(tmp_path / "reward_by_module_name.py")
     monkeypatch.chdir(tmp_path)
-    with grader(function="reward:score") as running:
+    with grader(function="reward_by_module_name:score") as running:
         assert running.submit(prompt("1"), "", False).result().score == 0.5
 
 

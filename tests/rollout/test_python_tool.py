@@ -1,6 +1,7 @@
 """What the Python tool replies, from the real sandbox."""
 
 import socket
+from contextlib import contextmanager
 
 import pytest
 
@@ -12,12 +13,18 @@ from prime_megatron.rollout.environments.python import PythonTool
 pytestmark = pytest.mark.skipif(sandbox_report()[0] == "none", reason="needs a sandbox")
 
 
-@pytest.fixture(scope="module")
-def ask():
-    config = RolloutConfig(environment_timeout_seconds=1, environment_workers=1, max_reply_characters=200)
+@contextmanager
+def python_tool(seconds):
+    config = RolloutConfig(environment_timeout_seconds=seconds, environment_workers=1, max_reply_characters=200)
     tool = PythonTool(config, RewardConfig(), code_blocks=True, cores=1)
     yield lambda code, last=False: tool.open(None, 0).step(["", f"```python\n{code}\n```" if code else "Done."], last)
     tool.close()
+
+
+@pytest.fixture(scope="module")
+def ask():
+    with python_tool(seconds=30) as ask:
+        yield ask
 
 
 @pytest.mark.parametrize(
@@ -28,13 +35,17 @@ def ask():
         ("import sympy\nsympy.sqrt(8)", "2*sqrt(2)"),
         ("x = 1", "The program printed nothing."),
         ("import sys\nprint('a')\nprint('b', file=sys.stderr)\nsys.exit(3)", "a\nb"),
-        ("print('so far')\nwhile True: pass", "so far\nTimeoutError: the program ran for more than 1 s."),
         ("print('a' * 1000 + 'z')", "a" * 100 + "\n[801 characters left out]\n" + "a" * 99 + "z"),
         ("import os\n_ = os.write(1, b'\\xff')", "\ufffd"),
     ],
 )
 def test_replies(ask, code, reply):
     assert ask(code) == [reply]
+
+
+def test_a_program_that_runs_out_of_time_keeps_its_output():
+    with python_tool(seconds=1) as ask:
+        assert ask("print('so far')\nwhile True: pass") == ["so far\nTimeoutError: the program ran for more than 1 s."]
 
 
 @pytest.mark.parametrize(
