@@ -1,7 +1,7 @@
 """What the Python tool replies, from the real sandbox."""
 
 import socket
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -16,9 +16,10 @@ pytestmark = pytest.mark.skipif(sandbox_report()[0] == "none", reason="needs a s
 @contextmanager
 def python_tool(seconds):
     config = RolloutConfig(environment_timeout_seconds=seconds, environment_workers=1, max_reply_characters=200)
-    tool = PythonTool(config, RewardConfig(), code_blocks=True, cores=1)
-    yield lambda code, last=False: tool.open(None, 0).step(["", f"```python\n{code}\n```" if code else "Done."], last)
-    tool.close()
+    with closing(PythonTool(config, RewardConfig(), code_blocks=True, cores=1)) as tool:
+        yield lambda code, last=False: tool.open(None, 0).step(
+            ["", f"```python\n{code}\n```" if code else "Done."], last
+        )
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +47,7 @@ def test_replies(ask, code, reply):
 def test_a_program_that_runs_out_of_time_keeps_its_output():
     with python_tool(seconds=1) as ask:
         assert ask("print('so far')\nwhile True: pass") == ["so far\nTimeoutError: the program ran for more than 1 s."]
+        assert ask("print(6 * 7)") == ["42"]  # the next call still works
 
 
 @pytest.mark.parametrize(
