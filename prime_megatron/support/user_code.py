@@ -13,6 +13,8 @@ from typing import Any
 
 from prime_megatron.errors import UserError
 
+_added_folders: set[str] = set()
+
 
 def is_reference(text: str) -> bool:
     source, _, name = text.rpartition(":")
@@ -31,9 +33,7 @@ def load(key: str, reference: str) -> Any:
         raise UserError(f"{key}: there is no file {path}")
     if source == "__main__":
         raise UserError(f"{key}: other processes cannot import __main__; put {name} in a file of its own")
-    # At the end of the path, so that a user's math.py hides nothing, yet a file finds its neighbours.
-    if (folder := str(path.parent if path else Path.cwd())) not in sys.path:
-        sys.path.append(folder)
+    _search_in(str(path.parent if path else Path.cwd()))
     try:
         module = _import_file(path, path.stat().st_mtime_ns) if path else importlib.import_module(source)
     except (Exception, SystemExit) as error:  # importing runs the user's code, which can raise anything
@@ -42,6 +42,15 @@ def load(key: str, reference: str) -> Any:
         own = [each for each, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise UserError(f"{key}: {source} has no function {name} (it has: {', '.join(own) or 'none'})")
     return found
+
+
+def _search_in(folder: str) -> None:
+    """After Python's own folders, so that a user's math.py hides nothing, but before those of other references."""
+    if folder in sys.path and folder not in _added_folders:
+        return
+    _added_folders.add(folder)
+    own = [each for each in sys.path if each not in _added_folders]
+    sys.path[:] = [*own, folder, *(each for each in sys.path if each not in own and each != folder)]
 
 
 @cache
