@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from prime_megatron.support.imports import large_imports
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -23,7 +25,8 @@ if __name__ == "__main__":
     path, name, *rest = sys.argv[1:]
     spec = importlib.util.spec_from_file_location("under_test", path)
     module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    with large_imports():
+        spec.loader.exec_module(module)
 
     from prime_megatron.distributed import world
 

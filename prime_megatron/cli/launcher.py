@@ -13,6 +13,7 @@ from prime_megatron.distributed import stopping
 from prime_megatron.distributed.failure import CRASH, LAUNCHER_PID
 from prime_megatron.errors import UserError
 from prime_megatron.rewards.pool import available_cores
+from prime_megatron.support.imports import large_imports
 
 if TYPE_CHECKING:
     from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
@@ -34,7 +35,8 @@ def launch(ranks: int, arguments: list[str]) -> int:
     os.environ[LAUNCHER_PID] = str(os.getpid())
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, available_cores() // ranks)))
 
-    from torch.distributed import run as torchrun
+    with large_imports():
+        from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 

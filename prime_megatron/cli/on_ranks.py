@@ -8,6 +8,7 @@ from prime_megatron.cli.launcher import launch, ranks_of
 from prime_megatron.cli.preflight import check_before_start, config_for
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.supervisor import Supervisor
+from prime_megatron.support.imports import large_imports
 
 _TRAINERS = {
     "train": ("rl", "train"),
@@ -35,7 +36,9 @@ def main(arguments: Namespace) -> int | None:
         if not checks_at_once:  # it may fetch from the hub, which not all ranks should ask
             first_ranks_first(check)
         module, function = _TRAINERS[arguments.command]
-        result = getattr(import_module(f"prime_megatron.trainer.{module}"), function)(config, supervision)
+        with large_imports():
+            trainer = import_module(f"prime_megatron.trainer.{module}")
+        result = getattr(trainer, function)(config, supervision)
         if arguments.command == "eval" and config.reward_model.path and config.eval.n > 1:
             import_module("prime_megatron.trainer.scoring").add_best_of_n(config, supervision, result)
 

@@ -17,6 +17,7 @@ from prime_megatron.errors import UserError
 from prime_megatron.kernels.sizes import round_up
 from prime_megatron.models.architecture import Architecture, read_model_config
 from prime_megatron.models.rope import rope_settings
+from prime_megatron.support.imports import large_imports
 
 if TYPE_CHECKING:
     from vllm import LLMEngine
@@ -52,7 +53,8 @@ def start_vllm(
     with _process_state_kept(), expandable_segments_afterwards() if on_gpu else nullcontext():
         os.environ["RANK"] = str(dist.get_rank())  # a rollout rank's is not the one that torchrun gave it
         try:
-            from vllm import EngineArgs, LLMEngine
+            with large_imports():
+                from vllm import EngineArgs, LLMEngine
             from vllm.exceptions import VLLMValidationError
             from vllm.usage.usage_lib import UsageContext
         except ImportError as error:
