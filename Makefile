@@ -50,8 +50,8 @@ test-vllm: .venv/installed-dev
 
 test-kernels: .venv/installed-dev
 	.ci/env/kernels.sh
-	.cache/kernels/bin/python -m pytest -m kernels tests/kernels
-	@# Apart, since importing Megatron imports Triton before its interpreter can be chosen.
+	@# This file alone: collecting one that imports Megatron loads Triton before its interpreter can be chosen.
+	.cache/kernels/bin/python -m pytest -m kernels tests/kernels/test_interpreted.py
 	.cache/kernels/bin/python -m pytest -m kernels tests/backend/test_te_shapes.py
 
 test-slurm: .venv/installed-dev
