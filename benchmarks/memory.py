@@ -182,6 +182,8 @@ def compare(folder: Path, cases: list[str]) -> bool:
     with open_grader(warm_up := configure(folder, "warm-up prime"), needs_code=False) as grader:
         measure(warm_up, grader)  # loads the libraries' code
         for case in cases:
+            if not ON_GPU:  # Numba may have to compile for this shape of heads
+                measure(configure(folder, f"{case.split()[0]}-heads grpo"), grader)
             measured, job = measure(configure(folder, case), grader)
             planned: dict[str, int] = {phase: usage.total for phase, usage in peaks(job).items()}
             pairs = [(planned.get(phase), measured.get(phase)) for phase in NAMES]
@@ -209,6 +211,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         for shape in {"warm-up", *(case.split()[0] for each in cases.values() for case in each)}:
             write_random_model(Path(name) / shape, SHAPES[shape], device="cuda" if ON_GPU else "cpu")
+            if not ON_GPU:
+                heads = {key: SHAPES[shape][key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")}
+                write_random_model(Path(name) / f"{shape}-heads", SHAPES["warm-up"] | heads)
         for shape in {case.split()[0] for each in cases.values() for case in each if "prm" in case}:
             write_random_model(Path(name) / f"{shape}-prm", SHAPES[shape], head="classifier")
         print(f"MiB, planned / measured, on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}\n")

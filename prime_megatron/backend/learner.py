@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
@@ -50,6 +51,18 @@ class _SingleReplica(DistributedDataParallel):
         pass
 
 
+def _fuse_accumulation(parameters: list[Parameter]) -> None:
+    from prime_megatron.kernels.numba.elementwise import accumulate
+
+    def add_to_buffer(parameter: Any) -> None:
+        accumulate(parameter.main_grad, parameter.grad)
+        parameter.grad = None  # so DDP's hook, which comes next, has nothing to add
+
+    for parameter in parameters:
+        if parameter.requires_grad and parameter.dtype == torch.bfloat16:
+            parameter.register_post_accumulate_grad_hook(add_to_buffer)
+
+
 class Learner:
     def __init__(self, model: Model, config: OptimizerConfig) -> None:
         self.model, self.config = model, config
@@ -85,6 +98,8 @@ class Learner:
         self._parts = self._optimizer.chained_optimizers
         adams = [part.optimizer for part in self._parts if part.optimizer]
         self._groups = [(adam, group) for adam in adams for group in adam.param_groups]
+        if model.runtime.kernels.elementwise == "numba":
+            _fuse_accumulation(model.own_parameters())
         self.owned = dict(self._create_state())
         self.set_updates(0)
 

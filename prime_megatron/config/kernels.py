@@ -17,12 +17,15 @@ class KernelsConfig(Section):
     attention: Literal["auto", "cudnn", "flash", "cpu", "torch"] = "auto"
     """Attention over a pack, in the local layers. `flash`: one variable-length call (GPU, bfloat16). `cudnn`: the
     same, but cuDNN for packs of a few long sequences (Hopper or newer)."""
-    log_probs: Literal["auto", "triton", "transformer_engine", "cpu", "torch"] = "auto"
+    log_probs: Literal["auto", "triton", "transformer_engine", "numba", "cpu", "torch"] = "auto"
     """Log-probs and entropy in the chunked head. `transformer_engine` is its fused cross-entropy (2.19 or newer)."""
     step_weights: Literal["auto", "triton", "transformer_engine", "torch"] = "auto"
     """PURE's min-form weighting. `transformer_engine` is its fused masked softmax, which works in 16 bits."""
-    elementwise: Literal["auto", "triton", "cpu", "torch"] = "auto"
-    """RMSNorm, RoPE and SwiGLU in the local layers."""
+    elementwise: Literal["auto", "triton", "numba", "cpu", "torch"] = "auto"
+    """RMSNorm, RoPE and SwiGLU in the local layers. `numba`, here and in the other keys: compiled loops for a CPU in
+    bfloat16."""
+    decoding: Literal["auto", "numba", "torch"] = "auto"
+    """Attention, RMSNorm, RoPE and SwiGLU in the embedded engine. The first step's log-prob gap checks it."""
     experts: Literal["auto", "grouped", "torch"] = "auto"
     """The experts' products, in either kind of layers. `grouped`: one call for all experts. `torch`: a loop."""
     gradient_accumulation_fusion: bool = True

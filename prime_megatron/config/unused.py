@@ -130,6 +130,7 @@ def _unused(
             "the embedded engine generates",
             ["rollout.tensor_parallel", "rollout.gpu_memory_utilization", "rollout.enforce_eager", "rollout.vllm_*"],
         ),
+        (engine == "vllm", "vLLM generates", ["kernels.decoding"]),
         (
             (layers or config.kernels.layers) == "transformer_engine",
             "TransformerEngine's layers are in use",

@@ -16,11 +16,13 @@ _OLDEST_TRANSFORMER_ENGINE = (2, 19)
 _PREFERENCES = {
     "layers": ("transformer_engine", "local"),
     "attention": ("cudnn", "flash", "cpu", "torch"),
-    "log_probs": ("triton", "cpu", "torch"),
+    "log_probs": ("triton", "numba", "cpu", "torch"),
     "step_weights": ("triton", "torch"),
-    "elementwise": ("triton", "cpu", "torch"),
+    "elementwise": ("triton", "numba", "cpu", "torch"),
     "experts": ("grouped",),
+    "decoding": ("numba", "torch"),
 }
+_MODEL_KEYS = [key for key in _PREFERENCES if key != "decoding"]  # that one is the embedded engine's
 
 
 @dataclass(frozen=True)
@@ -37,23 +39,24 @@ class Kernels:
 
     def describe(self) -> str:
         fusion = ", fused gradient accumulation" if self.gradient_accumulation_fusion else ""
-        in_use = [key for key in _PREFERENCES if self.layers == "local" or key not in ("attention", "elementwise")]
+        in_use = [key for key in _MODEL_KEYS if self.layers == "local" or key not in ("attention", "elementwise")]
         return ", ".join(f"{key} {getattr(self, key)}" for key in in_use if key != "experts") + fusion
 
 
 def choose_kernels(config: KernelsConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
-    chosen: dict[str, Any] = {}
-    for key, preferences in _PREFERENCES.items():
-        backend = getattr(config, key)
-        if backend == "auto" and key == "layers" and dtype == torch.float32:
-            backend = "local"  # TransformerEngine's float32 attention pads the pack, and holds every score
-        elif backend == "auto":
-            backend = next(name for name in preferences if _unmet_need(name, device, dtype) is None)
-        elif need := _unmet_need(backend, device, dtype):
-            raise UserError(f"kernels.{key}={backend} needs {need}. Set kernels.{key}=auto to use what is here.")
-        chosen[key] = backend
+    chosen: dict[str, Any] = {key: choose_backend(key, getattr(config, key), device, dtype) for key in _MODEL_KEYS}
     fusion = config.gradient_accumulation_fusion and device.type == "cuda"
     return Kernels(**chosen, gradient_accumulation_fusion=fusion and _installed("fused_weight_gradient_mlp_cuda"))
+
+
+def choose_backend(key: str, asked: str, device: torch.device, dtype: torch.dtype) -> str:
+    if asked == "auto" and key == "layers" and dtype == torch.float32:
+        return "local"  # TransformerEngine's float32 attention pads the pack, and holds every score
+    if asked == "auto":
+        return next(name for name in _PREFERENCES[key] if _unmet_need(name, device, dtype) is None)
+    if need := _unmet_need(asked, device, dtype):
+        raise UserError(f"kernels.{key}={asked} needs {need}. Set kernels.{key}=auto to use what is here.")
+    return asked
 
 
 def _unmet_need(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -61,6 +64,10 @@ def _unmet_need(backend: str, device: torch.device, dtype: torch.dtype) -> str |
         return None
     if backend == "cpu":
         return None if device.type == "cpu" else "a run on the CPU"
+    if backend == "numba":
+        if device.type != "cpu" or dtype != torch.bfloat16:
+            return "a run on the CPU in bfloat16"
+        return None if _installed("numba") else "the numba package"
     if device.type != "cuda":
         return "a CUDA device"
     if backend == "triton":

@@ -32,7 +32,7 @@ def swiglu(x: Tensor, *, backend: str) -> Tensor:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, backend: str) -> Tensor:
     """Over the last dimension, with statistics in fp32."""
-    if backend == "cpu":  # on a GPU, torch's own is fused already
+    if backend in ("cpu", "numba"):  # on a GPU, torch's own is fused already
         return _RmsNorm.apply(x, weight, eps, _fused(backend))
     return F.rms_norm(x, weight.shape, weight, eps)
 

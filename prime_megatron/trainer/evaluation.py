@@ -65,7 +65,9 @@ def evaluate(config: Config, supervision: Supervision) -> Path:
             notes.append(f"For the model that this run trained, pass model.path={trained}.")
         if leads:
             print(printable("\n".join(notes)))
-        engine = start_engine(config.rollout, folder, architecture, device, dtype, config.max_length, config.run.seed)
+        engine = start_engine(
+            config.rollout, config.kernels, folder, architecture, device, dtype, config.max_length, config.run.seed
+        )
         engine = with_environment(engine, config, tokenizer)
         if leads and (notes := environment_notes(engine)):
             print(printable(notes[0]))

@@ -22,6 +22,7 @@ from prime_megatron.doctor import doctor, examination, folders, grading, machine
 from prime_megatron.errors import RunError
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.kernels.cpu import elementwise
+from prime_megatron.kernels.numba import elementwise as numba_elementwise
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine
 from tests.jobs import Forked
 from tests.ranks import on_ranks
@@ -41,8 +42,10 @@ def compare_cpu_kernels(**layout):
 
 
 def break_a_gradient(monkeypatch):
-    backward = elementwise.swiglu_backward
-    monkeypatch.setattr(elementwise, "swiglu_backward", lambda x, grad: 1.2 * backward(x, grad))
+    for module in (elementwise, numba_elementwise):  # the processor decides which is in use
+        monkeypatch.setattr(
+            module, "swiglu_backward", lambda x, grad, right=module.swiglu_backward: 1.2 * right(x, grad)
+        )
 
 
 @on_a_cpu

@@ -3,14 +3,19 @@ import torch
 
 from prime_megatron.config.kernels import KernelsConfig
 from prime_megatron.errors import UserError
-from prime_megatron.kernels.choice import Kernels, choose_kernels
+from prime_megatron.kernels.choice import Kernels, choose_backend, choose_kernels
 
 CPU = torch.device("cpu")
 
 
-def test_auto_on_a_cpu():
-    kernels = choose_kernels(KernelsConfig(), CPU, torch.bfloat16)
-    assert kernels.describe() == "layers local, attention cpu, log_probs cpu, step_weights torch, elementwise cpu"
+@pytest.mark.parametrize(
+    ("dtype", "fused", "decoding"), [(torch.float32, "cpu", "torch"), (torch.bfloat16, "numba", "numba")]
+)
+def test_auto_on_a_cpu(dtype, fused, decoding):
+    described = choose_kernels(KernelsConfig(), CPU, dtype).describe()
+    assert described == f"layers local, attention cpu, log_probs {fused}, step_weights torch, elementwise {fused}"
+    assert choose_backend("decoding", "auto", CPU, dtype) == decoding
+    assert choose_backend("decoding", "auto", torch.device("cuda"), dtype) == "torch"
 
 
 def test_the_twins_can_be_named():
@@ -25,6 +30,7 @@ def test_the_twins_can_be_named():
         ("log_probs", "triton", "cpu", "a CUDA device"),
         ("attention", "flash", "cuda", "model.dtype=bfloat16"),
         ("attention", "cpu", "cuda", "a run on the CPU"),
+        ("elementwise", "numba", "cpu", "a run on the CPU in bfloat16"),
     ],
 )
 def test_a_backend_that_cannot_run_is_refused_by_name(key, backend, device, need):

@@ -1,5 +1,6 @@
 import gc
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -26,15 +27,21 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["cpu", "numba", pytest.param("cuda", marks=pytest.mark.gpu)])
+def in_bf16(request):
+    device, backend = ("cpu", "numba") if request.param == "numba" else (request.param, "torch")
+    return partial(awake, device=device, dtype=torch.bfloat16, backend=backend)
+
+
 @pytest.fixture(scope="module")
 def model():
     return tiny_model()
 
 
-def awake(model, device="cpu", dtype=torch.float32, max_sequences=64):
+def awake(model, device="cpu", dtype=torch.float32, max_sequences=64, backend="torch"):
     architecture = Architecture.from_config(model.config.to_dict())
     engine = EmbeddedEngine(
-        architecture, dtype=dtype, device=device, max_sequences=max_sequences, replica=0, replicas=1
+        architecture, dtype=dtype, device=device, max_sequences=max_sequences, replica=0, replicas=1, backend=backend
     )
     engine.wake(model.named_parameters())
     return engine
@@ -117,19 +124,39 @@ def test_without_onednn(model, dtype, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
-def test_bf16_is_close(family, device):
+def test_bf16_is_close(family, in_bf16):
     model, batch = tiny_model(family), requests()
-    assert 0 < gaps(model, batch, generate(awake(model, device, torch.bfloat16), batch)).mean() < 0.03
+    assert 0 < gaps(model, batch, generate(in_bf16(model, max_sequences=9), batch)).mean() < 0.03
 
 
-def test_bf16_survives_attention_scores_in_the_thousands(device):
+def test_bf16_survives_attention_scores_in_the_thousands(in_bf16):
     model = tiny_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e12})
     attention = model.model.layers[0].self_attn
     for projection in (attention.q_proj, attention.k_proj):  # a large bias on the pair that turns slowest
         projection.weight.data[3::8] = 0
         projection.bias.data[3::8] = 64
     batch = requests()
-    assert gaps(model, batch, generate(awake(model, device, torch.bfloat16), batch)).mean() < 0.03
+    assert gaps(model, batch, generate(in_bf16(model, max_sequences=9), batch)).mean() < 0.03
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_numbas_loops_are_as_close_as_torch_with_paused_responses(family):
+    model, batch, errors = tiny_model(family), requests(sampling=Sampling(30, frozenset())), {}
+    for backend in ("torch", "numba"):
+        engine = awake(model, dtype=torch.bfloat16, max_sequences=11, backend=backend)
+        for request in batch:
+            engine.submit(request)
+        engine.advance()
+        begun = [replace(batch[id], begun=responses) for id, responses in engine.pause().items()]
+        errors[backend] = gaps(model, batch, generate(engine, begun))
+    assert errors["numba"].mean() < 1.2 * errors["torch"].mean() and errors["numba"].max() < 2 * errors["torch"].max()
+
+
+def test_non_finite_attention_scores_stop_the_run(in_bf16):
+    model = tiny_model()
+    model.model.layers[1].self_attn.q_proj.weight.data[0, 0] = torch.nan
+    with pytest.raises(RunError, match="logits are not finite"):
+        generate(in_bf16(model), requests())
 
 
 def test_greedy_takes_the_likeliest_token_and_reports_at_temperature_one(model, device):
@@ -192,14 +219,14 @@ def test_abort_drops_running_and_waiting_groups_and_spares_the_rest(model, devic
 
 
 @pytest.mark.parametrize("sleeps", [True, False])
-def test_new_weights_give_bit_identical_results_to_a_fresh_engine(model, device, sleeps):
+def test_new_weights_give_bit_identical_results_to_a_fresh_engine(model, in_bf16, sleeps):
     updated = tiny_model(seed=1)
-    engine = awake(model, device, torch.bfloat16)
+    engine = in_bf16(model)
     before = generate(engine, requests())
     if sleeps:
         engine.sleep()
     engine.wake(reversed(list(updated.named_parameters())))
-    assert before != generate(engine, requests()) == generate(awake(updated, device, torch.bfloat16), requests())
+    assert before != generate(engine, requests()) == generate(in_bf16(updated), requests())
 
 
 def test_weights_are_copied_and_the_global_generator_is_untouched(model):

@@ -6,8 +6,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from prime_megatron.config.kernels import KernelsConfig
 from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.errors import UserError
+from prime_megatron.kernels.choice import choose_backend
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine
 from prime_megatron.rollout.engines.interface import Engine
@@ -24,6 +26,7 @@ def choose_engine(name: str, device: torch.device) -> str:
 
 def start_engine(
     config: RolloutConfig,
+    kernels: KernelsConfig,
     folder: Path,
     architecture: Architecture,
     device: torch.device,
@@ -45,4 +48,5 @@ def start_engine(
         replica=replica,
         replicas=replicas,
         records_experts=config.router_replay,
+        backend=choose_backend("decoding", kernels.decoding, device, dtype),
     )

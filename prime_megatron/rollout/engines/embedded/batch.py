@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 import torch
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from prime_megatron.errors import RunError
 from prime_megatron.kernels.sizes import DECODE_STEPS, round_up_coarsely
-from prime_megatron.rollout.engines.embedded.attention import Layout, StepAttention
+from prime_megatron.rollout.engines.embedded.attention import Layout
 from prime_megatron.rollout.engines.embedded.cache import Cache
 from prime_megatron.rollout.engines.embedded.graphs import Graphs
-from prime_megatron.rollout.engines.embedded.model import Decoder
+from prime_megatron.rollout.engines.embedded.model import Attend, Decoder
 from prime_megatron.rollout.engines.embedded.prefill import BegunResponse, prefill, prefill_responses
 from prime_megatron.rollout.engines.embedded.sampling import sample
 from prime_megatron.rollout.engines.interface import Request, Response, Sampling
@@ -70,8 +70,8 @@ class StoredPrompt:
 class DecodeBatch:
     """Rows and prompts, each listed in the order of its cache's slots."""
 
-    def __init__(self, model: Decoder, records_experts: bool = False) -> None:
-        self._model, self._records_experts = model, records_experts
+    def __init__(self, model: Decoder, attention: Callable[..., Attend], records_experts: bool) -> None:
+        self._model, self._attention, self._records_experts = model, attention, records_experts
         self.rows: list[DecodeRow] = []
         self._prompts: list[StoredPrompt] = []
         self._prompt_cache, self._response_cache = Cache(model), Cache(model)
@@ -141,7 +141,7 @@ class DecodeBatch:
     def _decode(self, inputs: Tensor, *seating: Tensor) -> Tensor:
         (tokens, lengths), layout = inputs, Layout(*seating)
         heads = self._model.architecture.heads
-        attention = StepAttention(self._prompt_cache, self._response_cache, layout, lengths, heads)
+        attention = self._attention(self._prompt_cache, self._response_cache, layout, lengths, heads)
         return self._model.logits(self._model.hidden_states(tokens, layout.prompt_lengths + lengths, attention))
 
     def _fit_prompts(self, requests: list[Request]) -> None:

@@ -42,8 +42,7 @@ class Decoder:
             if isinstance(layer.mlp, Experts):
                 hidden += self._mix(layer.mlp, normed)
             else:
-                gate, up = layer.mlp.gate_up(normed).chunk(2, dim=1)
-                hidden += layer.mlp.down(F.silu(gate).mul_(up))
+                hidden += layer.mlp.down(self._swiglu(layer.mlp.gate_up(normed)))
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -55,8 +54,8 @@ class Decoder:
         self.chosen_experts.append(chosen)
         order, counts = chosen.flatten().argsort(stable=True), chosen.flatten().bincount(minlength=shape.experts)
         product = partial(grouped_linear, counts=counts, backend="grouped")
-        gate, up = product(x[order // shape.experts_per_token], experts.gate_up).chunk(2, dim=1)
-        outputs = product(F.silu(gate).mul_(up).mul_(weights.flatten()[order, None].to(x.dtype)), experts.down)
+        activations = self._swiglu(product(x[order // shape.experts_per_token], experts.gate_up))
+        outputs = product(activations.mul_(weights.flatten()[order, None].to(x.dtype)), experts.down)
         return torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, chosen.shape).sum(1)
 
     def _project(self, layer: Layer, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,9 +63,13 @@ class Decoder:
         qkv = layer.qkv(x).view(len(x), -1, self.architecture.head_size).float()
         if layer.qk_norm is not None:
             qk = qkv[:, : len(layer.qk_norm)]
-            torch.mul(self._norm(qk, None), layer.qk_norm, out=qk)
+            torch.mul(torch.rms_norm(qk, qk.shape[-1:], None, self.architecture.norm_eps), layer.qk_norm, out=qk)
         qkv.view(torch.complex64).mul_(turns)
         return qkv[:, :heads].to(self.dtype).contiguous(), qkv[:, heads:].to(self.dtype).contiguous()
 
-    def _norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch.rms_norm(x, x.shape[-1:], weight, self.architecture.norm_eps)
+
+    def _swiglu(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=1)
+        return F.silu(gate).mul_(up)
