@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from prime_megatron.backend import cpu_compat
 from prime_megatron.backend.experts import expert_mlp, hand_routing_on
 from prime_megatron.backend.layers import LayerConfig, local_block
+from prime_megatron.backend.linears import add_gradient_by_rows
 from prime_megatron.backend.mesh import Mesh
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.kernels.choice import Kernels
@@ -58,7 +59,7 @@ def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, traina
         )
         spec.submodules.mlp = experts or spec.submodules.mlp
     else:
-        spec = local_block(stages[mesh.groups.pp.rank()], architecture.qk_norm, experts)
+        spec = local_block(stages[mesh.groups.pp.rank()], architecture.qk_norm, runtime.kernels.products, experts)
     mesh.make_current()
     with cpu_compat.constructing(), warnings.catch_warnings(action="ignore"):
         trunk = Trunk(
@@ -74,6 +75,8 @@ def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, traina
         )
     for layer in trunk.decoder.layers if experts else ():
         layer.register_forward_pre_hook(hand_routing_on, with_kwargs=True)
+    if runtime.kernels.products != "torch" and mesh.is_first_stage and mesh.groups.tp.size() == 1:
+        trunk.embedding.word_embeddings.register_forward_hook(add_gradient_by_rows)
     if fused:
         trunk.rotary_pos_emb.inv_freq = torch.tensor(architecture.rope_frequencies, device=mesh.device)
     if mesh.is_last_stage and head != "language":

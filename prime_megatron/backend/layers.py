@@ -20,6 +20,7 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
+from prime_megatron.backend.linears import ColumnLinear, RowLinear
 from prime_megatron.kernels.attention import Segments, packed_attention
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.kernels.elementwise import rms_norm, rotate, swiglu
@@ -100,15 +101,16 @@ class PackedAttention(torch.nn.Module):
         return mixed[..., :size] if spare else mixed
 
 
-def local_block(layers: int, qk_norm: bool, experts: Any = None) -> TransformerBlockSubmodules:
+def local_block(layers: int, qk_norm: bool, products: str, experts: Any) -> TransformerBlockSubmodules:
+    column, row = (ColumnParallelLinear, RowParallelLinear) if products == "torch" else (ColumnLinear, RowLinear)
     attention = SelfAttentionSubmodules(
-        linear_qkv=ColumnParallelLinear,
+        linear_qkv=column,
         core_attention=PackedAttention,
-        linear_proj=RowParallelLinear,
+        linear_proj=row,
         q_layernorm=RMSNorm if qk_norm else None,
         k_layernorm=RMSNorm if qk_norm else None,
     )
-    mlp = MLPSubmodules(linear_fc1=ColumnParallelLinear, activation_func=SwiGLU, linear_fc2=RowParallelLinear)
+    mlp = MLPSubmodules(linear_fc1=column, activation_func=SwiGLU, linear_fc2=row)
     layer = TransformerLayerSubmodules(
         input_layernorm=RMSNorm,
         self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),

@@ -55,7 +55,8 @@ def _fuse_accumulation(parameters: list[Parameter]) -> None:
     from prime_megatron.kernels.numba.elementwise import accumulate
 
     def add_to_buffer(parameter: Any) -> None:
-        accumulate(parameter.main_grad, parameter.grad)
+        if parameter.grad is not None:  # or its product has added it already
+            accumulate(parameter.main_grad, parameter.grad)
         parameter.grad = None  # so DDP's hook, which comes next, has nothing to add
 
     for parameter in parameters:

@@ -14,9 +14,12 @@ class KernelsConfig(Section):
     layers: Literal["auto", "transformer_engine", "local"] = "auto"
     """Megatron's layer spec. `auto`: TransformerEngine's in bfloat16 on a GPU that has it, unless LoRA or
     context parallelism needs the local ones. Checkpoints work with either."""
-    attention: Literal["auto", "cudnn", "flash", "cpu", "torch"] = "auto"
+    attention: Literal["auto", "cudnn", "flash", "avx512", "cpu", "torch"] = "auto"
     """Attention over a pack, in the local layers. `flash`: one variable-length call (GPU, bfloat16). `cudnn`: the
-    same, but cuDNN for packs of a few long sequences (Hopper or newer)."""
+    same, but cuDNN for packs of a few long sequences (Hopper or newer). `avx512`: as for `products`."""
+    products: Literal["auto", "avx512", "torch"] = "auto"
+    """Products with weights, in the local layers, the head and the embedded engine. `avx512`: compiled for bfloat16
+    on a CPU with AVX512-BF16; `auto` takes it unless that also has AMX."""
     log_probs: Literal["auto", "triton", "transformer_engine", "numba", "cpu", "torch"] = "auto"
     """Log-probs and entropy in the chunked head. `transformer_engine` is its fused cross-entropy (2.19 or newer)."""
     step_weights: Literal["auto", "triton", "transformer_engine", "torch"] = "auto"

@@ -210,7 +210,7 @@ class RlTrainer(Trainer):
                 f"The engine's log-probs differ from the trainer's by {gap:.2g} on average, above the limit of "
                 f"{limit:g} (kernels.max_logprob_gap), so they do not compute the same model. To find the faulty path, "
                 "turn off one at a time: rollout.engine=embedded, kernels.layers=local, kernels.attention=torch, "
-                "kernels.elementwise=torch, kernels.log_probs=torch, kernels.decoding=torch."
+                "kernels.products=torch, kernels.elementwise=torch, kernels.log_probs=torch, kernels.decoding=torch."
             )
         self._gap_checked = True
 

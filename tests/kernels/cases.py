@@ -12,6 +12,7 @@ from prime_megatron.kernels.log_probs import token_log_probs
 from prime_megatron.kernels.min_form import step_scores
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+needs_avx512 = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs a CPU with AVX512-BF16")
 ENTROPY_MODES = pytest.mark.parametrize("entropy", ["none", "value", "gradient"])
 PACKS = {
     "one token": ([1], [(0, 0)]),

@@ -87,7 +87,7 @@ def test_accumulation_equals_torchs_and_leaves_the_model_free_to_be_offloaded():
     assert buffer.untyped_storage().nbytes() == weight.untyped_storage().nbytes() == 0
 
 
-@pytest.mark.parametrize(("group", "size"), [(2, 8), (3, 64)])
+@pytest.mark.parametrize(("group", "size"), [(2, 8), (3, 64), (7, 24)])
 def test_a_decoding_step_stores_its_token_and_attends_to_no_more_than_the_row_has(group, size):
     places = torch.tensor([[1, 20, 0], [0, 0, 0], [1, 20, 36], [0, 3, 17]])
     queries, new, means = (cases.normal(4, heads, size, dtype=BF16) / 2 for heads in (2 * group + 1, 4, 2))

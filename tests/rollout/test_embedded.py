@@ -9,6 +9,7 @@ from prime_megatron.errors import RunError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine
 from prime_megatron.rollout.engines.interface import Request, Sampling
+from tests.kernels.cases import needs_avx512
 from tests.tiny import tiny_model
 
 RAGGED = Sampling(max_tokens=40, stop_ids=frozenset(range(5)), temperature=0.8)
@@ -27,10 +28,16 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "numba", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        pytest.param({}, id="cpu"),
+        pytest.param({"backend": "numba"}, id="numba"),
+        pytest.param({"backend": "numba", "products": "avx512"}, id="avx512", marks=needs_avx512),
+        pytest.param({"device": "cuda"}, id="cuda", marks=pytest.mark.gpu),
+    ]
+)
 def in_bf16(request):
-    device, backend = ("cpu", "numba") if request.param == "numba" else (request.param, "torch")
-    return partial(awake, device=device, dtype=torch.bfloat16, backend=backend)
+    return partial(awake, dtype=torch.bfloat16, **request.param)
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +45,10 @@ def model():
     return tiny_model()
 
 
-def awake(model, device="cpu", dtype=torch.float32, max_sequences=64, backend="torch"):
+def awake(model, device="cpu", dtype=torch.float32, max_sequences=64, **kernels):
     architecture = Architecture.from_config(model.config.to_dict())
     engine = EmbeddedEngine(
-        architecture, dtype=dtype, device=device, max_sequences=max_sequences, replica=0, replicas=1, backend=backend
+        architecture, dtype=dtype, device=device, max_sequences=max_sequences, replica=0, replicas=1, **kernels
     )
     engine.wake(model.named_parameters())
     return engine

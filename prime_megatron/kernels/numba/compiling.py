@@ -1,6 +1,6 @@
 """What the loops have in common. Numba has no bfloat16, so they read and write its bits as uint16.
 
-Numba notices changes only to a kernel's own file: after editing this one, delete the `__pycache__` beside it.
+Numba notices changes only to a kernel's own file: after editing this one or vectors.py, delete the `__pycache__`s.
 """
 
 import math
@@ -52,6 +52,11 @@ def _use_threads(count: int, caller: int) -> None:
 def as_array(x: Tensor) -> np.ndarray:
     """The same memory, which torch can never resize again. So `x` must be nothing that gets offloaded."""
     return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x.detach()).numpy()
+
+
+def lent_array(x: Tensor) -> np.ndarray:
+    """As `as_array`, but slower to call, and `x` can be offloaded afterwards."""
+    return np.from_dlpack(x.view(torch.uint16) if x.dtype == torch.bfloat16 else x.detach())
 
 
 @intrinsic

@@ -9,7 +9,17 @@ from numba import float32, prange
 from numpy import ndarray
 from torch import Tensor
 
-from prime_megatron.kernels.numba.compiling import add, as_array, exp, inline, inverse_rms, kernel, narrow, widen
+from prime_megatron.kernels.numba.compiling import (
+    add,
+    as_array,
+    exp,
+    inline,
+    inverse_rms,
+    kernel,
+    lent_array,
+    narrow,
+    widen,
+)
 
 _ROWS_PER_SUM = 64  # of a norm's weight gradient: a fixed number, so that the threads do not change the result
 
@@ -82,7 +92,7 @@ def _swiglu_backward(x: ndarray, grad: ndarray, grad_x: ndarray) -> None:
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = x.new_empty(*x.shape)
     _rms_norm(_rows(x), weight.float(), np.float32(eps), _rows(out))
     return out
 
@@ -120,8 +130,8 @@ def _rms_norm_backward(
 
 
 def accumulate(total: Tensor, addend: Tensor) -> None:
-    """Adds to a float32 buffer, which may be offloaded later. Torch would first make a float32 copy of `addend`."""
-    _accumulate(np.from_dlpack(total.view(-1)), addend.contiguous().view(-1))
+    """Adds to a float32 buffer. Torch would first make a float32 copy of `addend`."""
+    _accumulate(lent_array(total.view(-1)), addend.contiguous().view(-1))
 
 
 @kernel

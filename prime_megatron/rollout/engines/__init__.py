@@ -49,4 +49,5 @@ def start_engine(
         replicas=replicas,
         records_experts=config.router_replay,
         backend=choose_backend("decoding", kernels.decoding, device, dtype),
+        products=choose_backend("products", kernels.products, device, dtype),
     )

@@ -44,11 +44,13 @@ class EmbeddedEngine:
         replicas: int,
         records_experts: bool = False,
         backend: str = "torch",
+        products: str = "torch",
     ) -> None:
         self.replica, self.replicas = replica, replicas
         self._architecture, self._dtype, self._device = architecture, dtype, torch.device(device)
         self._max_sequences, self._records_experts = max_sequences, records_experts and architecture.experts > 0
         self._decoder, self._attention = _implementation(backend)
+        self._products = products
         self._batch: DecodeBatch | None = None
         self._groups: dict[int, list[DecodeRow]] = {}  # unfinished, by id
         self._waiting: deque[DecodeRow] = deque()
@@ -58,7 +60,7 @@ class EmbeddedEngine:
         if self._groups:
             raise RunError("the rollout engine was given new weights in the middle of a response")
         self._batch = None  # the old weights go before the new ones come
-        loaded = load_weights(weights, self._architecture, self._dtype, self._device)
+        loaded = load_weights(weights, self._architecture, self._dtype, self._device, self._products)
         self._batch = DecodeBatch(self._decoder(self._architecture, loaded), self._attention, self._records_experts)
 
     def submit(self, request: Request) -> None:

@@ -1,7 +1,8 @@
 """Hugging Face tensors, copied into the layout that decodes fastest."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -15,17 +16,20 @@ from prime_megatron.models.tensors import EMBEDDING, LM_HEAD, layer_modules, ten
 ROTATED = ("q_proj", "k_proj", "q_norm", "k_norm")
 
 
-class Linear:
-    """A projection. On a CPU its weight is packed once, which oneDNN would otherwise do in every product."""
+Linear = Callable[[Tensor], Tensor]
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, 32) if _can_pack(weight) else weight
-        self.bias = bias
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.weight.is_mkldnn:
-            return torch.ops.mkldnn._linear_pointwise.default(x, self.weight, self.bias, "none", [], "")
-        return F.linear(x, self.weight, self.bias)
+def _linear(weight: Tensor, bias: Tensor | None, products: str) -> Linear:
+    """On a CPU the weight is packed once, which would otherwise be done in every product."""
+    if products == "avx512":
+        from prime_megatron.kernels.avx512.products import PackedWeight
+
+        product = PackedWeight(weight)
+        return product if bias is None else lambda x: product(x).add_(bias)
+    if _can_pack(weight):
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+        return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+    return partial(F.linear, weight=weight, bias=bias)
 
 
 def _can_pack(weight: Tensor) -> bool:
@@ -69,7 +73,11 @@ class Weights:
 
 
 def load_weights(
-    tensors: Iterator[tuple[str, Tensor]], architecture: Architecture, dtype: torch.dtype, device: torch.device
+    tensors: Iterator[tuple[str, Tensor]],
+    architecture: Architecture,
+    dtype: torch.dtype,
+    device: torch.device,
+    products: str,
 ) -> Weights:
     """Take the tensors in any order. A layer is fused as soon as it is whole, so that few are ever held twice."""
     awaited = {spec.name: spec.shape for spec in tensor_specs(architecture)}
@@ -96,23 +104,23 @@ def load_weights(
         index = int(number)
         parts.setdefault(index, {})[part] = copy
         if len(parts[index]) == per_layer:
-            layers[index] = _fuse_layer(parts.pop(index), architecture)
+            layers[index] = _fuse_layer(parts.pop(index), architecture, products)
     faults += [f"{name} is missing" for name in awaited]
     if faults:
         more = f", and {len(faults) - 3} more" * (len(faults) > 3)
         raise RunError(f"the rollout engine's weights do not fit the model: {'; '.join(faults[:3])}{more}")
-    head = Linear(outer.get(LM_HEAD, outer[EMBEDDING]))
+    head = _linear(outer.get(LM_HEAD, outer[EMBEDDING]), None, products)
     return Weights(outer[EMBEDDING], [layers[index] for index in sorted(layers)], outer["model.norm.weight"], head)
 
 
-def _fuse_layer(parts: dict[str, Tensor], architecture: Architecture) -> Layer:
+def _fuse_layer(parts: dict[str, Tensor], architecture: Architecture, products: str) -> Layer:
     def joined(names: list[str]) -> Tensor:
         return torch.cat([parts[name] for name in names]) if len(names) > 1 else parts[names[0]]
 
     def linear(name: str) -> Linear:
         modules = list(layer_modules(architecture)[name].parts)
         bias = joined([f"{module}.bias" for module in modules]) if f"{modules[0]}.bias" in parts else None
-        return Linear(joined([f"{module}.weight" for module in modules]), bias)
+        return _linear(joined([f"{module}.weight" for module in modules]), bias, products)
 
     def stacked(name: str) -> Tensor:
         weight = joined([f"{module}.weight" for module in layer_modules(architecture)[name].parts])
