@@ -172,7 +172,7 @@ def measure(config: Config, grader: Grader) -> tuple[dict[str, int], Job]:
         trainer.step(step, 0, STEPS)
     mesh, dtype = context.runtime.mesh, dtype_name(context.runtime.dtype)
     ranks = gather(dict(offloader.peaks))
-    job = Job.create(config, mesh.size, Device("", 0, ON_GPU), dtype, "embedded")
+    job = Job.create(config, mesh.size, Device("", 0, ON_GPU), dtype, "embedded").with_kernels(context.runtime.kernels)
     return {phase: max(rank[phase] for rank in ranks) for phase in offloader.peaks}, job
 
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from prime_megatron.config import Config, load_config
 from prime_megatron.distributed.world import device_bytes
 from prime_megatron.doctor.examination import Finding
+from prime_megatron.kernels.choice import choose_kernels
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.files import dtype_name
 from prime_megatron.plan import memory_warning
@@ -45,6 +46,7 @@ def memory(config: Config, device: torch.device, dtype: torch.dtype) -> Finding:
         on_gpu=on_gpu,
         dtype=dtype_name(dtype),
         engine=engine,
+        kernels=choose_kernels(config.usable_kernels, device, dtype),
     )
     return (
         Finding("warning", " ".join(warning.split()))

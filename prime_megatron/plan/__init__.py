@@ -1,6 +1,7 @@
 """What a run will do and whether it fits, from its config and its models' configs. Imports no torch."""
 
 import sys
+from typing import TYPE_CHECKING
 
 from prime_megatron.config import Config
 from prime_megatron.config.unused import unused_key_warnings
@@ -11,6 +12,9 @@ from prime_megatron.plan.memory import shortfall
 from prime_megatron.plan.shapes import model_config
 from prime_megatron.plan.wording import advice, describe
 from prime_megatron.support.text import printable
+
+if TYPE_CHECKING:
+    from prime_megatron.kernels.choice import Kernels
 
 __all__ = ["context_warnings", "memory_problem", "memory_warning", "print_plan"]
 
@@ -64,9 +68,17 @@ def _gpu_job(config: Config, ranks: int, gpu: str) -> Job:
 
 
 def memory_warning(
-    config: Config, ranks: int, device_bytes: int, *, on_gpu: bool, dtype: str, engine: str
+    config: Config,
+    ranks: int,
+    device_bytes: int,
+    *,
+    on_gpu: bool,
+    dtype: str,
+    engine: str,
+    kernels: "Kernels | None" = None,
 ) -> str | None:
     """None when the run should fit. `device_bytes` is one GPU's memory, or one rank's share of the host's."""
     job = Job.create(config, ranks, Device("GPU" if on_gpu else "CPU", device_bytes, on_gpu), dtype, engine)
+    job = job.with_kernels(kernels) if kernels else job
     problem = job.layout_problem() or shortfall(job)
     return "\n".join([f"This run may not fit: {problem}.", *advice(job)]) if problem else None

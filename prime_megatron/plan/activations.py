@@ -31,21 +31,23 @@ class Pass:
         table = shape.padded_vocab_size(self._layout.tensor) // self._layout.tensor * self._hidden
         logits = pack * table // shape.hidden_size
         table *= not self.model.lora_rank  # from here on, its gradient
+        from_head = 0 if self._adds_to_buffer else table
+        from_embedding = from_head if self._layout.tensor == 1 else table
         # A CPU makes a float32 copy of a 16-bit gradient to add it to the buffer.
-        table_gradient = table * (1 if job.device.is_gpu or job.itemsize == 4 else 3)
+        adding = 1 if job.device.is_gpu or job.itemsize == 4 else 3
         tied_here = shape.tied_embeddings and pipeline == 1  # the head's gradient then waits for the embedding's
 
         # The peak comes at one of three moments of the backward pass.
         layer = pack * (recompute * self._saved_by_layer + 2 * self._mlp + 2 * self._residual + 2 * self._gathered)
         layer += pack * 2 * self._dispatched
-        moments = [in_flight * saved + layer + self._weight_gradient + tied_here * table]
+        moments = [in_flight * saved + layer + self._weight_gradient + tied_here * from_head]
         if self._is_last:
             hidden_states = pack * (2 * self._residual + 2 * self._hidden + 4 * shape.hidden_size)
             kept = min(KEPT_LOGIT_BYTES, logits)
-            head = max(hidden_states + max(self._panel_bytes, kept) + table, 0 if tied_here else table_gradient)
+            head = max(hidden_states + max(self._panel_bytes, kept) + from_head, 0 if tied_here else adding * from_head)
             moments.append(in_flight * saved + head)
         if self.stage == 0:
-            moments.append((in_flight - pack) * saved + max(table_gradient, 3 * table * tied_here))
+            moments.append((in_flight - pack) * saved + max(adding * from_embedding, 3 * from_head * tied_here))
         return self._output_bytes + max(moments) + pack * self._gathered
 
     @property
@@ -67,12 +69,18 @@ class Pass:
         return math.ceil(self.pack_tokens / self._layout.context)
 
     @property
+    def _adds_to_buffer(self) -> bool:
+        """Whether products add a weight's gradient to the buffer without making it first."""
+        return self.job.config.kernels.products == "avx512"
+
+    @property
     def _weight_gradient(self) -> int:
         """Of the largest fused weight, before it is added to the buffer."""
         shape, layout = self.model.architecture, self._layout
         whole = 2 * shape.mlp_size * shape.hidden_size * max(shape.experts, 1) * self.job.itemsize
         ranks = layout.expert if shape.experts and layout.expert > 1 else layout.tensor
-        return 0 if self.model.lora_rank else whole // ranks
+        added = self._adds_to_buffer and layout.tensor == 1 and not shape.experts
+        return 0 if self.model.lora_rank or added else whole // ranks
 
     @property
     def _length(self) -> int:
@@ -140,7 +148,8 @@ class Pass:
         attention = 2 * queries + 2 * keys  # its inputs and its output
         if job.device.is_gpu or shape.qk_norm:
             attention += queries + keys  # before they are normed or turned; the values are a view of the same tensor
-        if not job.device.is_gpu:  # the probabilities of each sequence's first blocks
+        if not job.device.is_gpu and job.config.kernels.attention != "avx512":
+            # The probabilities of each sequence's first blocks.
             early = min(self._length, CPU_KEPT_KEYS)
             attention += shape.heads * early * (early + min(early, CPU_BLOCK_TOKENS)) // (2 * self._length)
         mlp_tensors = 4 if job.config.kernels.elementwise == "torch" else 3  # gate, up and their product

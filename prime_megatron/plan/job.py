@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prime_megatron.config import Config
 from prime_megatron.config.parallel import ParallelConfig
@@ -13,6 +13,9 @@ from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.overrides import overridden_config
 from prime_megatron.models.tensors import Head
 from prime_megatron.plan.shapes import model_config
+
+if TYPE_CHECKING:
+    from prime_megatron.kernels.choice import Kernels
 
 GIB = 1 << 30
 # What CUDA can allocate, rounded down: less than the figure on the box.
@@ -143,6 +146,10 @@ class Job:
     def setting(self, key: str) -> Any:
         section, name = key.split(".")
         return getattr(getattr(self.config, section), name)
+
+    def with_kernels(self, kernels: "Kernels") -> "Job":
+        """With what `auto` stands for on this machine, where that changes the memory."""
+        return self.changed({"kernels.attention": kernels.attention, "kernels.products": kernels.products})
 
     def changed(self, settings: Mapping[str, Any]) -> "Job":
         """With other values for some `section.key`s. They are not validated."""

@@ -229,7 +229,8 @@ def _introduce(context: Context, inputs: Inputs, link: Link | None) -> None:
     if mesh.rank == 0:
         warnings += context_warnings(config)
         ranks, memory, dtype = link.size if link else mesh.size, device_bytes(mesh.device), dtype_name(runtime.dtype)
-        on_gpu = mesh.device.type == "cuda"
-        warnings += filter(None, [memory_warning(config, ranks, memory, on_gpu=on_gpu, dtype=dtype, engine=engine)])
+        on_gpu, kernels = mesh.device.type == "cuda", runtime.kernels
+        too_large = memory_warning(config, ranks, memory, on_gpu=on_gpu, dtype=dtype, engine=engine, kernels=kernels)
+        warnings += filter(None, [too_large])
     for warning in warnings:
         log.warn(log.step, warning)

@@ -9,11 +9,12 @@ import pytest
 
 from prime_megatron.cli import main
 from prime_megatron.config import load_config
+from prime_megatron.kernels.choice import Kernels
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.plan import memory_warning
 from prime_megatron.plan.activations import Pass
-from prime_megatron.plan.job import GIB, Device, Job, PlannedModel, gpu_named
-from prime_megatron.plan.memory import offloaded_bytes, peaks
+from prime_megatron.plan.job import GIB, USABLE_SHARE, Device, Job, PlannedModel, gpu_named
+from prime_megatron.plan.memory import offloaded_bytes, peak_bytes, peaks
 from prime_megatron.plan.shapes import SHAPES
 from prime_megatron.plan.state import parameter_count, state_bytes
 from tests.ranks import ROOT, on_ranks
@@ -252,6 +253,38 @@ def test_a_local_config_is_enough(tmp_path, capsys):
 )
 def test_mistakes_are_named(capsys, arguments, cause):
     assert cause in plan(capsys, "prime_7b", *arguments, status=2)
+
+
+def cpu_job(*overrides):
+    config = load_config("prime_7b", ["algorithm.name=grpo", "parallel.tensor=1", *overrides])
+    return Job.create(config, 1, Device("CPU", 0, False), "bfloat16", "embedded")
+
+
+def test_the_avx512_kernels_need_no_probabilities_and_no_gradient_of_a_table():
+    job = cpu_job("model.recompute_activations=false", "actor.max_tokens_per_micro_batch=4096")
+    shape, pack = job.policy, 4096
+
+    def saving(**kernels):
+        jobs = job, job.with_kernels(Kernels(**kernels))
+        before, after = (Pass(each, each.models[0], 0, 64).training_bytes() for each in jobs)
+        return before - after
+
+    assert saving(attention="cpu") == 0
+    # Of a sequence of 4,096 tokens, four blocks of 128 queries keep theirs, for 128 to 512 keys.
+    assert saving(attention="avx512") == shape.layers * shape.heads * 128 * (128 + 256 + 384 + 512) * 2
+    assert job.config.max_length == pack
+    assert saving(products="avx512") >= shape.vocab_size * shape.hidden_size * 2
+
+
+def test_the_warning_follows_the_kernels_that_were_chosen():
+    job = cpu_job()
+    size = int((peak_bytes(job) + offloaded_bytes(job) - 1) / USABLE_SHARE)
+
+    def warning(kernels):
+        return memory_warning(job.config, 1, size, on_gpu=False, dtype="bfloat16", engine="embedded", kernels=kernels)
+
+    assert "policy update needs" in warning(Kernels())
+    assert warning(Kernels(attention="avx512", products="avx512")) is None
 
 
 def test_train_is_warned_only_when_the_run_does_not_fit():
