@@ -41,8 +41,11 @@ class Kernels:
 
     def describe(self) -> str:
         fusion = ", fused gradient accumulation" if self.gradient_accumulation_fusion else ""
-        left_out = ["experts", *["products"] * (self.products == "torch")]
-        left_out += [] if self.layers == "local" else ["attention", "elementwise"]
+        left_out = ["experts"]
+        if self.products == "torch":
+            left_out += ["products"]
+        if self.layers != "local":
+            left_out += ["attention", "elementwise"]
         return ", ".join(f"{key} {getattr(self, key)}" for key in _MODEL_KEYS if key not in left_out) + fusion
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -35,6 +36,8 @@ def add_weight_gradient(buffer: Tensor, grad: Tensor, x: Tensor) -> None:
 
 def linear(x: Tensor, weight: Tensor, *, backend: str) -> Tensor:
     """[..., inputs] -> [..., outputs]"""
+    if backend == "torch":
+        return F.linear(x, weight)
     return _Linear.apply(x.flatten(0, -2), weight, backend).unflatten(0, x.shape[:-1])
 
 

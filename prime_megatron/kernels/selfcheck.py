@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from prime_megatron.errors import RunError
@@ -119,7 +118,7 @@ def _products(backend: str, inputs: _Inputs) -> Sequence[Tensor]:
     x, weight = inputs.normal(45, 1, 70).requires_grad_(), inputs.normal(50, 70).requires_grad_()
     weight.main_grad = buffer = torch.zeros_like(weight, dtype=torch.float32)  # type: ignore[attr-defined]
     with torch.enable_grad():
-        output = F.linear(x, weight) if backend == "torch" else linear(x, weight, backend=backend)
+        output = linear(x, weight, backend=backend)
     output.backward(inputs.normal(*output.shape))
     assert x.grad is not None
     return [output.detach(), x.grad, buffer.to(x.dtype) if weight.grad is None else weight.grad]

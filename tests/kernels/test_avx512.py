@@ -1,7 +1,4 @@
-import os
 import random
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -17,7 +14,6 @@ from prime_megatron.kernels.log_probs import token_log_probs
 from prime_megatron.kernels.products import linear
 from prime_megatron.kernels.selfcheck import check_kernels
 from tests.kernels import cases
-from tests.ranks import ROOT
 
 pytestmark = cases.needs_avx512
 BF16, CPU = torch.bfloat16, torch.device("cpu")
@@ -151,8 +147,4 @@ torch.save([mixed, qkv.grad, total, products.product(x, weight, False), products
 
 @pytest.mark.slow
 def test_kernels_from_the_cache_give_the_bits_of_freshly_compiled_ones(tmp_path):
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-    for name in ("fresh", "cached"):
-        subprocess.run([sys.executable, "-c", EVERY_KERNEL, tmp_path / name], cwd=ROOT, env=environment, check=True)
-        assert len(list(tmp_path.glob("cache/*/*.nbc"))) == 6
-    torch.testing.assert_close(torch.load(tmp_path / "fresh"), torch.load(tmp_path / "cached"), rtol=0, atol=0)
+    cases.check_cached_kernels(EVERY_KERNEL, tmp_path, kernels=6)

@@ -145,8 +145,4 @@ torch.save([
 
 @pytest.mark.slow
 def test_kernels_from_the_cache_give_the_bits_of_freshly_compiled_ones(tmp_path):
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-    for name in ("fresh", "cached"):
-        subprocess.run([sys.executable, "-c", EVERY_KERNEL, tmp_path / name], cwd=ROOT, env=environment, check=True)
-        assert len(list(tmp_path.glob("cache/*/*.nbc"))) == 9
-    torch.testing.assert_close(torch.load(tmp_path / "fresh"), torch.load(tmp_path / "cached"), rtol=0, atol=0)
+    cases.check_cached_kernels(EVERY_KERNEL, tmp_path, kernels=9)
