@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -146,3 +147,25 @@ torch.save([
 @pytest.mark.slow
 def test_kernels_from_the_cache_give_the_bits_of_freshly_compiled_ones(tmp_path):
     cases.check_cached_kernels(EVERY_KERNEL, tmp_path, kernels=9)
+
+
+ADD_THREE = """
+import torch
+from prime_megatron.kernels.numba.elementwise import accumulate
+accumulate(total := torch.zeros(1), torch.tensor([3.0]).bfloat16())
+print(total.item())
+"""
+
+
+@pytest.mark.slow
+def test_a_cached_kernel_is_compiled_again_when_only_a_helper_has_changed(tmp_path):
+    package = shutil.copytree(ROOT / "prime_megatron", tmp_path / "prime_megatron")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+
+    def result():
+        return float(subprocess.check_output([sys.executable, "-c", ADD_THREE], cwd=tmp_path, env=environment))
+
+    assert result() == 3
+    helpers = package / "kernels/numba/compiling.py"
+    helpers.write_text(helpers.read_text().replace("def widen(", "def widen(bits): return 7\ndef unused("))
+    assert result() == 7

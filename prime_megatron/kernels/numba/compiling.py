@@ -1,13 +1,12 @@
-"""What the loops have in common. Numba has no bfloat16, so they read and write its bits as uint16.
-
-Numba notices changes only to a kernel's own file: after editing this one or vectors.py, delete the `__pycache__`s.
-"""
+"""What the loops have in common. Numba has no bfloat16, so they read and write its bits as uint16."""
 
 import math
 import threading
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -20,6 +19,8 @@ from torch import Tensor
 # No fast-math: a parallel loop in the cache has been optimised once more than the one that runs after compiling. They
 # would round differently, and a resumed run would not equal an unbroken one. `add` and `fma` give what speed needs.
 _OPTIONS = {"fastmath": False, "error_model": "numpy"}
+# Numba's cache notices a change only in a kernel's own file, and not in the helpers that are compiled into it.
+_SOURCE_CHECKSUM = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].glob("*/[a-z]*.py")))))
 _LOG2_E = float32(math.log2(math.e))
 # 2^x between -1/2 and 1/2, to 2e-7: its Taylor series, highest power first.
 _EXP2_SERIES = tuple(float32(math.log(2) ** power / math.factorial(power)) for power in range(6, -1, -1))
@@ -29,8 +30,9 @@ inline: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, **_OP
 
 def kernel(loop: Callable[..., None]) -> Callable[..., None]:
     """Compiles `loop`, which sees tensors as arrays. Its `prange` uses torch's number of threads."""
-    # Cache files and compiled symbols go by this name, which would be the same for all values of a closure's constants.
-    loop.__qualname__ += "".join(f"_{cell.cell_contents}" for cell in loop.__closure__ or ())
+    # Cache files and compiled symbols go by this name, so it has to hold all that the compiled code depends on.
+    constants = [cell.cell_contents for cell in loop.__closure__ or ()]
+    loop.__qualname__ += "".join(f"_{part}" for part in (*constants, _SOURCE_CHECKSUM))
     compiled = numba.njit(parallel=True, cache=True, **_OPTIONS)(loop)
 
     def call(*arguments: object) -> None:
