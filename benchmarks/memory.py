@@ -34,7 +34,7 @@ from prime_megatron.testing.random_model import model_config, small_config, writ
 from prime_megatron.testing.random_task import write_task
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.generation import ColocatedGeneration, start_sampler
-from prime_megatron.trainer.inputs import Inputs, open_grader
+from prime_megatron.trainer.inputs.rl import Inputs, open_grader
 from prime_megatron.trainer.rl import RlTrainer
 from prime_megatron.workers.offloader import Offloader
 

@@ -16,7 +16,7 @@ from torch.nn import Parameter
 from prime_megatron.backend import cpu_compat
 from prime_megatron.backend.model import Loss, Model, NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
-from prime_megatron.config.algorithm import OptimizerConfig
+from prime_megatron.config.optimizer import OptimizerConfig
 from prime_megatron.errors import RunError
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -12,8 +12,8 @@ from prime_megatron.backend.gpt import Runtime
 from prime_megatron.backend.layer_check import check_layers
 from prime_megatron.backend.mesh import Mesh
 from prime_megatron.config.kernels import KernelsConfig
+from prime_megatron.config.model import ModelConfig
 from prime_megatron.config.parallel import ParallelConfig
-from prime_megatron.config.schema import ModelConfig
 from prime_megatron.distributed.world import choose_dtype, device_bytes, require_agreement
 from prime_megatron.kernels.choice import choose_kernels
 from prime_megatron.kernels.selfcheck import check_kernels

@@ -18,7 +18,10 @@ from prime_megatron.plan import memory_problem
 from prime_megatron.plan.shapes import SHAPES
 from prime_megatron.runs.checkpoints import Checkpoints
 from prime_megatron.runs.folder import RunFolder
-from prime_megatron.trainer.inputs import EvalInputs, Inputs, PrmInputs, ScoreInputs, SftInputs, fetch_checked_model
+from prime_megatron.trainer.inputs.models import fetch_checked_model
+from prime_megatron.trainer.inputs.prm import PrmInputs, ScoreInputs
+from prime_megatron.trainer.inputs.rl import EvalInputs, Inputs
+from prime_megatron.trainer.inputs.sft import SftInputs
 from prime_megatron.trainer.resuming import branch_point, check_continues
 
 

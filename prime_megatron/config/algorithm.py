@@ -1,12 +1,12 @@
-"""What is learned: the algorithm, and the models that it updates."""
+"""The keys of the algorithm, and of the policy's update."""
 
 import math
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from prime_megatron.config.hooks import or_own
-from prime_megatron.config.parallel import ParallelConfig
+from prime_megatron.config.optimizer import OptimizerConfig
 from prime_megatron.config.reward import OverlongBufferConfig
 from prime_megatron.config.section import Section
 from prime_megatron.recipes import ESTIMATORS, RECIPES
@@ -65,27 +65,6 @@ class AlgorithmConfig(Section):
         return math.ceil(round((1 if self.filter == "none" else self.oversample_factor) * prompts_per_step, 9))
 
 
-class OptimizerConfig(Section):
-    lr: NonNegativeFloat = 1e-6
-    """AdamW's peak learning rate."""
-    lr_schedule: Literal["constant", "cosine"] = "constant"
-    """What follows the warm-up. The rate changes once a step."""
-    warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises linearly to `lr`."""
-    min_lr_ratio: float = Field(default=0.0, ge=0, le=1)
-    """Where the cosine ends, as a share of `lr`."""
-    weight_decay: NonNegativeFloat = 0.0
-    """Decoupled weight decay. Norms and biases are exempt."""
-    adam_beta1: float = Field(default=0.9, ge=0, lt=1)
-    """The decay of Adam's first moment."""
-    adam_beta2: float = Field(default=0.999, ge=0, lt=1)
-    """The decay of Adam's second moment."""
-    adam_eps: PositiveFloat = 1e-8
-    """Adam's epsilon."""
-    grad_clip: PositiveFloat = 1.0
-    """The largest global gradient norm."""
-
-
 class ActorConfig(OptimizerConfig):
     loss: Annotated[str, or_own("vanilla", "gspo", "cispo")] = "vanilla"
     """The policy loss. `vanilla` is PPO's clipped one. `gspo` changes the defaults of the clip ranges and the mean."""
@@ -116,56 +95,3 @@ class ActorConfig(OptimizerConfig):
     skip_zero_advantages: bool = False
     """Run no backward pass for responses that give no gradient. Only rounding changes. It pays without a filter,
     when many groups are all right or all wrong."""
-
-
-class RewardModelConfig(OptimizerConfig):
-    path: str | None = None
-    """PURE: the step PRM. PRIME: the reward model's first weights, or null for the policy's. `distill`: the
-    teacher."""
-    ref_path: str | None = None
-    """PRIME and `score`: the model that the implicit reward model is compared with. null: `model.path`."""
-    function: Annotated[str | None, or_own()] = None
-    """PURE: your own function that scores each step, in place of a PRM."""
-    parallel: ParallelConfig | None = None
-    """PURE and `score`: the PRM's own layout, with the keys of `parallel`. null: the run's."""
-    grad_clip: PositiveFloat = 10.0
-    """The largest global gradient norm."""
-    prompts_per_update: PositiveInt | None = None
-    """PRIME: prompts in one optimizer update. null: one update a step."""
-    epochs: int = Field(default=1, ge=1, le=1000)
-    """PRIME: passes of the reward model over a step's responses."""
-    update: Literal["before", "after", "reverse", "none"] = "before"
-    """PRIME: when the reward model is updated, relative to scoring."""
-    loss_type: Literal["ce", "dpo"] = "ce"
-    """PRIME: the reward model's loss. The default under `update: reverse` is `dpo`."""
-    beta_train: PositiveFloat = 0.05
-    """PRIME: the scale of the log-ratio."""
-    prime_granularity: Literal["token", "whole"] = "token"
-    """PRIME: a reward on every token, or their sum on the last one."""
-    prime_norm: Literal["batch_norm", "none"] = "batch_norm"
-    """PRIME: divide by the batch's largest absolute return."""
-    credit_assignment: PositiveFloat | Literal["strict min-form", "sum", "gamma-decay"] = 0.1
-    """PURE: the temperature of the min-form weighting, or a named mode. `sum` leaves the scores unweighted."""
-    step_separator: str = Field(default="\n", min_length=1)
-    """PURE and `train-prm`: follows each step in the PRM's input. Unless set, the one that the PRM was trained
-    with, if that is known."""
-    prompt: Literal["rendered", "question"] = "rendered"
-    """PURE and `train-prm`: the PRM reads the prompt as the policy does, or the plain question. Unless set,
-    as the PRM was trained, if that is known."""
-    max_length: PositiveInt | None = None
-    """PURE and `train-prm`: the most tokens that the PRM reads. null: its context length."""
-    max_tokens_per_micro_batch: PositiveInt | None = None
-    """PURE: the PRM's token budget. null: the actor's."""
-    micro_batch_size: PositiveInt | None = None
-    """PURE: a fixed number of responses a micro-batch, in place of the token budget."""
-
-
-class PrmTrainingConfig(OptimizerConfig):
-    solutions_per_step: PositiveInt = 64
-    """Labelled solutions in one update."""
-    max_tokens_per_micro_batch: PositiveInt = 8192
-    """The token budget of a pack."""
-    head_steps: NonNegativeInt = 100
-    """The first steps of the run train the head alone."""
-    head_lr: PositiveFloat = 1e-4
-    """The learning rate of those steps. `lr` and its schedule apply to the rest."""

@@ -14,13 +14,15 @@ from pydantic import (
     PositiveInt,
 )
 
-from prime_megatron.config.algorithm import ActorConfig, AlgorithmConfig, PrmTrainingConfig, RewardModelConfig
+from prime_megatron.config.algorithm import ActorConfig, AlgorithmConfig
 from prime_megatron.config.cluster import ClusterConfig
 from prime_megatron.config.data import DataConfig
 from prime_megatron.config.hooks import ARGUMENTS
 from prime_megatron.config.kernels import KernelsConfig
+from prime_megatron.config.model import LoraConfig, ModelConfig
 from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.config.reward import RewardConfig
+from prime_megatron.config.reward_model import PrmTrainingConfig, RewardModelConfig
 from prime_megatron.config.rollout import PYTHON_TOOL, EvalConfig, RolloutConfig
 from prime_megatron.config.section import Section
 from prime_megatron.config.tracking import TrackingConfig
@@ -49,26 +51,6 @@ class RunConfig(Section):
     """The run stops after this many updates in a row with a non-finite loss or gradient."""
     stall_timeout_minutes: PositiveFloat = 30.0
     """The job ends when a rank makes no progress for this long."""
-
-
-class ModelConfig(Section):
-    path: str = Field(min_length=1)
-    """A Hugging Face model: its name on the hub, or a folder."""
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """Of weights and activations; master weights are float32. `auto`: bfloat16 where the processor is fast at it."""
-    recompute_activations: bool = False
-    """Keep only each layer's input, and recompute the rest in the backward pass: less memory, a third more time."""
-    config_overrides: dict[str, JsonValue] = Field(default={})
-    """Merged into the model's config.json, such as `rope_scaling` or `max_position_embeddings`. It reaches the
-    engine, the exports, and PRIME's reward model and references; not a PRM or a teacher."""
-
-
-class LoraConfig(Section):
-    rank: int = Field(default=0, ge=0, le=1024)
-    """Above 0, the policy and PRIME's reward model are LoRA adapters of this rank on frozen weights, in the local
-    layers. They want about ten times the learning rate."""
-    alpha: PositiveFloat = 32.0
-    """An adapter's output is multiplied by `alpha` / `rank`."""
 
 
 class CheckpointConfig(Section):

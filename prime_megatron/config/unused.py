@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from fnmatch import fnmatch
 
-from prime_megatron.config.algorithm import OptimizerConfig
 from prime_megatron.config.loading import by_dotted_key, default_values
+from prime_megatron.config.optimizer import OptimizerConfig
 from prime_megatron.config.schema import Config
 from prime_megatron.recipes.rloo import Rloo
 

@@ -79,7 +79,7 @@ def steps_with_link(config: Config, link: Link, overrides: list[str], heartbeat:
 
 def serve_steps(config: Config, link: Link, heartbeat: Heartbeat) -> None:
     """The rollout ranks' side of `steps_with_link`."""
-    from prime_megatron.trainer.inputs import Inputs
+    from prime_megatron.trainer.inputs.rl import Inputs
     from prime_megatron.trainer.rollout_ranks import serve
 
     with _task(config.algorithm.name, _linked_overrides(config), link.size) as task:

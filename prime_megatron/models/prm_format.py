@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from prime_megatron.config.algorithm import RewardModelConfig
+from prime_megatron.config.reward_model import RewardModelConfig
 from prime_megatron.models.architecture import read_model_config
 
 _KEYS = ("prompt", "step_separator")

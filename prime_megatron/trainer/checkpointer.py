@@ -16,7 +16,7 @@ from prime_megatron.runs.checkpoints import CARRIED, Checkpoints, LearnerState, 
 from prime_megatron.runs.folder import BEST_FOLDER
 from prime_megatron.runs.metrics import Journal
 from prime_megatron.trainer.context import Context, Trainer
-from prime_megatron.trainer.inputs import Identity
+from prime_megatron.trainer.inputs.identity import Identity
 from prime_megatron.trainer.progress import Progress
 
 _BETTER = {"val/acc": operator.gt, "val/f1": operator.gt, "val/loss": operator.lt}

@@ -30,7 +30,7 @@ from prime_megatron.runs.integrity import find_damage
 from prime_megatron.runs.weights import read_weights
 from prime_megatron.support.text import printable
 from prime_megatron.trainer.dumps import turn_columns
-from prime_megatron.trainer.inputs import EvalInputs, open_grader
+from prime_megatron.trainer.inputs.rl import EvalInputs, open_grader
 from prime_megatron.trainer.sampling import environment_notes, sample_validation, with_environment
 
 PROGRESS_SECONDS = 5

@@ -17,7 +17,7 @@ from prime_megatron.rollout.engines import start_engine
 from prime_megatron.rollout.groups import Group, graded_groups
 from prime_megatron.rollout.sampler import Sampler
 from prime_megatron.trainer.context import Context
-from prime_megatron.trainer.inputs import Inputs
+from prime_megatron.trainer.inputs.rl import Inputs
 from prime_megatron.trainer.sampling import sample_step, sample_validation, with_environment
 
 Weights = Callable[[], Iterator[tuple[str, Tensor]]]

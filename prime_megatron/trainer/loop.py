@@ -18,7 +18,7 @@ from prime_megatron.runs.trackers import TrackedRun
 from prime_megatron.support.text import printable
 from prime_megatron.trainer.checkpointer import Checkpointer
 from prime_megatron.trainer.context import Context, Trainer
-from prime_megatron.trainer.inputs import Identity
+from prime_megatron.trainer.inputs.identity import Identity
 from prime_megatron.trainer.progress import Progress
 from prime_megatron.trainer.resuming import branch_point, carried_groups, check_continues, newest_checkpoint
 

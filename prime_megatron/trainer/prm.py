@@ -28,7 +28,7 @@ from prime_megatron.models.prm_format import format_record
 from prime_megatron.rewards.step_statistics import first_error_figures
 from prime_megatron.trainer import loop
 from prime_megatron.trainer.context import Context, StepResult, Trainer
-from prime_megatron.trainer.inputs import PrmInputs
+from prime_megatron.trainer.inputs.prm import PrmInputs
 from prime_megatron.trainer.progress import Progress
 from prime_megatron.workers.process_reward import prm_sequences
 

@@ -26,7 +26,7 @@ from prime_megatron.runs.checkpoints import (
     read_manifest,
 )
 from prime_megatron.runs.integrity import find_damage
-from prime_megatron.trainer.inputs import Identity
+from prime_megatron.trainer.inputs.identity import Identity
 
 # Changing one of these would make the rest of the run another experiment.
 FIXED_KEYS = (

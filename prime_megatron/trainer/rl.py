@@ -33,7 +33,7 @@ from prime_megatron.trainer.advantages import Advantages
 from prime_megatron.trainer.context import Context, StepResult, Trainer
 from prime_megatron.trainer.dumps import dump_groups
 from prime_megatron.trainer.generation import ColocatedGeneration, Weights, start_sampler
-from prime_megatron.trainer.inputs import Inputs, open_grader
+from prime_megatron.trainer.inputs.rl import Inputs, open_grader
 from prime_megatron.trainer.progress import Progress
 from prime_megatron.trainer.rollout_ranks import RemoteGeneration, dismiss, serve, split_roles
 from prime_megatron.trainer.samples import sampled_groups

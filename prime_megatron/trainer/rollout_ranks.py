@@ -26,7 +26,8 @@ from prime_megatron.rollout.carry import Carry
 from prime_megatron.rollout.groups import Group, graded_groups
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.generation import Weights, start_sampler
-from prime_megatron.trainer.inputs import Identity, Inputs, open_grader
+from prime_megatron.trainer.inputs.identity import Identity
+from prime_megatron.trainer.inputs.rl import Inputs, open_grader
 from prime_megatron.trainer.sampling import sample_step, sample_validation
 
 POLL_SECONDS = 0.02

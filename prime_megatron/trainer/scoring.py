@@ -23,7 +23,7 @@ from prime_megatron.runs.report.scores import MAX_SHOWN, describe_figures, write
 from prime_megatron.support.files import replacing
 from prime_megatron.support.text import printable
 from prime_megatron.trainer.context import Context
-from prime_megatron.trainer.inputs import ScoreInputs
+from prime_megatron.trainer.inputs.prm import ScoreInputs
 from prime_megatron.workers.language import Scoring
 from prime_megatron.workers.step_scorers import ImplicitScorer, PrmScorer
 

@@ -25,7 +25,7 @@ from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.trainer import loop
 from prime_megatron.trainer.context import Context, Learners, StepResult, Trainer
-from prime_megatron.trainer.inputs import SftInputs
+from prime_megatron.trainer.inputs.sft import SftInputs
 from prime_megatron.trainer.progress import Progress
 from prime_megatron.workers.language import LanguageWorker, Lora, Scoring
 

@@ -11,7 +11,7 @@ from prime_megatron.algorithms.prime import NORM_EPS, dpo_targets, pair_accuracy
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.model import NextTokens
 from prime_megatron.backend.packing import Pack
-from prime_megatron.config.algorithm import RewardModelConfig
+from prime_megatron.config.reward_model import RewardModelConfig
 from prime_megatron.rollout.batch import Batch, ProcessRewards
 from prime_megatron.workers.language import LanguageWorker, Lora, Metrics, Scoring, mean_over_updates, sequences_of
 

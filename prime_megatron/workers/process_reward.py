@@ -14,7 +14,7 @@ from prime_megatron.backend.model import Model
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import start_runtime
 from prime_megatron.config import load_config
-from prime_megatron.config.algorithm import RewardModelConfig
+from prime_megatron.config.reward_model import RewardModelConfig
 from prime_megatron.data.proto import DataProto
 from prime_megatron.data.steps import PrmInput, Steps, encode_steps, find_steps, transcript_steps
 from prime_megatron.data.tokenizer import Tokenizer

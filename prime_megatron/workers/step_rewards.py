@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from prime_megatron.algorithms.pure import min_form_weights
-from prime_megatron.config.algorithm import RewardModelConfig
 from prime_megatron.config.hooks import load_hook
+from prime_megatron.config.reward_model import RewardModelConfig
 from prime_megatron.data.steps import Steps, transcript_steps
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.distributed.world import share_out

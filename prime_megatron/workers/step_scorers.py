@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from prime_megatron.backend.packing import Sequences
-from prime_megatron.config.algorithm import RewardModelConfig
+from prime_megatron.config.reward_model import RewardModelConfig
 from prime_megatron.data.steps import strip_separator
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.workers.language import LanguageWorker, Scoring

@@ -9,7 +9,7 @@ from prime_megatron.errors import UserError
 from prime_megatron.runs import folder
 from prime_megatron.runs.checkpoints import Manifest
 from prime_megatron.runs.folder import RunFolder
-from prime_megatron.trainer.inputs import Identity
+from prime_megatron.trainer.inputs.identity import Identity
 from prime_megatron.trainer.resuming import FIXED_KEYS, check_continues
 
 IDENTITY = {"model.path": "m", "data.train_files": "d"}

@@ -16,7 +16,7 @@ from prime_megatron.backend.model import Model, NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import start_runtime
 from prime_megatron.config import load_config
-from prime_megatron.config.algorithm import OptimizerConfig
+from prime_megatron.config.optimizer import OptimizerConfig
 from prime_megatron.config.schema import OffloadConfig
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.rl import MAX_LOGPROB_GAP, RlTrainer, open_trainer

@@ -20,7 +20,7 @@ from prime_megatron.models.architecture import Architecture
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine
 from prime_megatron.rollout.engines.interface import Request, Sampling
 from prime_megatron.rollout.sampler import response_seed
-from prime_megatron.trainer.inputs import Inputs
+from prime_megatron.trainer.inputs.rl import Inputs
 from tests.toy import make_toy, read_metrics, read_weights, train_toy
 
 PURE = ["algorithm.name=pure", "reward_model.path=PRM"]

@@ -17,7 +17,7 @@ from prime_megatron.config.loading import presets
 from prime_megatron.config.unused import unused_key_warnings
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.errors import RunError, UserError
-from prime_megatron.trainer.inputs import Inputs
+from prime_megatron.trainer.inputs.rl import Inputs
 from prime_megatron.trainer.prm import train_prm
 from tests.jobs import Started, train
 from tests.toy import REWARD, make_toy, pure, read_metrics, read_weights, train_toy
