@@ -72,6 +72,10 @@ class RolloutConfig(Section):
     """vLLM: its share of each GPU while it is awake, weights and KV cache together."""
     enforce_eager: bool = False
     """vLLM: do without CUDA graphs."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """vLLM: `fp8` holds twice the tokens of bfloat16, and needs `actor.tis_imp_ratio_cap`. `auto`: `model.dtype`."""
+    custom_all_reduce: bool = True
+    """vLLM: an engine's GPUs add small tensors with its own kernel, not NCCL. Turn it off if `doctor` says so."""
     vllm_options: dict[str, JsonValue] = Field(default={})
     """vLLM: further arguments of its `EngineArgs`, such as `max_num_batched_tokens`."""
 

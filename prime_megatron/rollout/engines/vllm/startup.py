@@ -70,6 +70,7 @@ def start_vllm(
             # Sampling before the first sync then gives nonsense, which the log-prob check catches.
             load_format="dummy",
             dtype=dtype,
+            kv_cache_dtype=config.kv_cache_dtype,
             seed=seed % 2**32,
             distributed_executor_backend="external_launcher",
             tensor_parallel_size=config.tensor_parallel,
@@ -114,7 +115,7 @@ def _set_environment(on_gpu: bool) -> None:
     defaults = {
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_LOGGING_LEVEL": "WARNING" if dist.get_rank() == 0 else "ERROR",
-        # All-reduce through NCCL, like the trainer. The other ways keep buffers that sleep does not give back.
+        # These ways to all-reduce keep large buffers that sleep does not give back.
         "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
         "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
         "LOCAL_RANK": str(torch.cuda.current_device() if on_gpu else 0),  # a single process runs without torchrun
@@ -148,8 +149,8 @@ def gpu_options(config: RolloutConfig) -> dict[str, Any]:
         "gpu_memory_utilization": config.gpu_memory_utilization,
         "enforce_eager": config.enforce_eager,
         "enable_sleep_mode": True,
-        # It shares buffers by CUDA IPC, which fails with expandable segments.
-        "disable_custom_all_reduce": True,
+        # It shares buffers by CUDA IPC, which needs fixed segments. It does so only while the engine starts.
+        "disable_custom_all_reduce": not config.custom_all_reduce,
     }
 
 
