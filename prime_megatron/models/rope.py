@@ -1,4 +1,8 @@
-"""Rotary positions as a config.json describes them, scaling included."""
+"""Rotary positions as a config.json describes them, scaling included.
+
+transformers and vLLM each ignore some keys that the other reads. Every key that either reads is followed here or
+refused by name, and vLLM is handed the result.
+"""
 
 import math
 from collections.abc import Mapping
@@ -6,17 +10,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from prime_megatron.errors import UserError
+from prime_megatron.models.families import FAMILIES
 
+_YARN_RAMP_KEYS = ("beta_fast", "beta_slow", "truncate", "extrapolation_factor")
+_YARN_SCALE_KEYS = ("attention_factor", "attn_factor", "apply_yarn_scaling")
 # The numbers that each type needs, and the further keys that it reads.
 ROPE_TYPES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "default": ((), ()),
     "linear": (("factor",), ()),
     "llama3": (("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"), ()),
-    "yarn": (
-        ("factor", "original_max_position_embeddings"),
-        ("attention_factor", "beta_fast", "beta_slow", "truncate"),
-    ),
+    "yarn": (("factor", "original_max_position_embeddings"), (*_YARN_RAMP_KEYS, *_YARN_SCALE_KEYS)),
 }
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+_SWITCHES = ("truncate", "apply_yarn_scaling")
+_PARTIAL_ROTATION_KEYS = ("partial_rotary_factor", "rotary_pct", "rotary_emb_fraction")
+_UNSUPPORTED_KEYS = ("use_fope", "xdrope_section", "llama_4_scaling")
 
 
 @dataclass(frozen=True)
@@ -30,18 +38,23 @@ class Rope:
 
 def rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """transformers 4 writes rope_theta and rope_scaling; transformers 5 merges them into rope_parameters."""
-    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(given, Mapping):
+        raise UserError(f"the model's rope_scaling or rope_parameters must hold keys, not {given!r:.80}")
+    rope = dict(given)
     older_type = rope.pop("type", None)
     rope["rope_type"] = rope.get("rope_type") or older_type or "default"
     rope["rope_theta"] = rope.get("rope_theta") or config.get("rope_theta") or 10000.0
-    if rope["rope_type"] == "yarn":
-        rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+    if rope["rope_type"] in ("yarn", "llama3"):
+        original = config.get(_ORIGINAL_LENGTH) or config["max_position_embeddings"]
+        rope.setdefault(_ORIGINAL_LENGTH, original)
     return rope
 
 
 def read_rope(config: Mapping[str, Any], head_size: int) -> Rope:
     rope, positions = rope_settings(config), config["max_position_embeddings"]
-    _check(rope, config)
+    _refuse_unsupported(rope, config, head_size)
+    _check_values(rope)
     plain = [rope["rope_theta"] ** (-pair / head_size) for pair in range(0, head_size, 2)]
     if (kind := rope["rope_type"]) == "default":
         return Rope(tuple(plain), positions)
@@ -49,36 +62,98 @@ def read_rope(config: Mapping[str, Any], head_size: int) -> Rope:
     if kind == "linear":
         return Rope(tuple(frequency * (1 / factor) for frequency in plain), positions)
     # Pairs that turn often within the original context keep their speed, and slow ones are stretched in full.
-    ramp = _llama3_ramp(rope, plain) if kind == "llama3" else _yarn_ramp(rope, head_size)
-    kept = [min(max(share, 0.0), 1.0) for share in ramp]
+    kept = _llama3_ramp(rope, plain) if kind == "llama3" else _yarn_ramp(rope, head_size)
     scaled = tuple(frequency * (share + (1 - share) / factor) for frequency, share in zip(plain, kept, strict=True))
     if kind == "llama3":
         return Rope(scaled, positions)
-    attention_factor = rope.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
-    return Rope(scaled, int(factor * rope["original_max_position_embeddings"]), attention_factor)
+    return Rope(scaled, int(factor * rope[_ORIGINAL_LENGTH]), _yarn_attention_factor(rope))
 
 
-def _check(rope: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+def vllm_overrides(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The `hf_overrides` under which vLLM rotates as `read_rope` does, for a config that `read_rope` accepts."""
+    if config.get("dual_chunk_attention_config"):
+        raise UserError(
+            "the model has a dual_chunk_attention_config, which vLLM follows and the trainer does not; remove it from "
+            "config.json, or set rollout.engine=embedded"
+        )
+    rope = rope_settings({**FAMILIES[config["model_type"]].defaults, **config})
+    kind = rope["rope_type"]
+    parameters = {key: rope[key] for key in ("rope_type", "rope_theta", *ROPE_TYPES[kind][0])}
+    if kind == "linear":
+        parameters["factor"] = float(rope["factor"])  # vLLM takes anything else for a list of factors
+    if kind == "yarn":
+        parameters |= {key: rope[key] for key in _YARN_RAMP_KEYS if rope.get(key) is not None}
+        parameters["truncate"] = bool(rope.get("truncate", True))
+        parameters |= {"attn_factor": _yarn_attention_factor(rope), "apply_yarn_scaling": False}
+    return {"rope_parameters": parameters}
+
+
+def _refuse_unsupported(rope: Mapping[str, Any], config: Mapping[str, Any], head_size: int) -> None:
     if not isinstance(kind := rope["rope_type"], str) or kind not in ROPE_TYPES:
         raise UserError(f"the model's RoPE scaling is {kind!r}; the supported ones are {', '.join(ROPE_TYPES)}")
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-        raise UserError("the model has a partial_rotary_factor, which is not supported")
+    for key, value in rope.items():
+        if isinstance(value, Mapping):
+            raise UserError(f"the model has a RoPE for each type of layer ({key!r:.80}), which is not supported")
+    for place in (rope, config):
+        for key in _PARTIAL_ROTATION_KEYS:
+            if place.get(key) not in (None, 1):
+                raise UserError(f"the model has a {key}, which is not supported")
+        for key in _UNSUPPORTED_KEYS:
+            if place.get(key):
+                raise UserError(f"the model's RoPE has {key}, which is not supported")
+    if rope.get("rope_dim") not in (None, 0, head_size):
+        raise UserError(f"the model's rope_dim is not its head size of {head_size}, which is not supported")
+    if kind in ("yarn", "llama3") and config.get(_ORIGINAL_LENGTH) not in (None, rope[_ORIGINAL_LENGTH]):
+        raise UserError(
+            f"the model has an {_ORIGINAL_LENGTH} of {config[_ORIGINAL_LENGTH]!r:.80}, and its RoPE one of "
+            f"{rope[_ORIGINAL_LENGTH]!r:.80}; make them equal with model.config_overrides"
+        )
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         raise UserError("the model's YaRN has an mscale, which is not supported; give its attention_factor")
+
+
+def _check_values(rope: Mapping[str, Any]) -> None:
+    kind = rope["rope_type"]
     needed, optional = ROPE_TYPES[kind]
-    for key in ("rope_theta", *needed, *(key for key in optional if rope.get(key) is not None and key != "truncate")):
-        if type(rope.get(key)) not in (int, float) or not rope[key] > 0:
-            raise UserError(f"the model's RoPE ({kind}) needs a positive number for {key}, not {rope.get(key)!r:.80}")
+    for key in ("rope_theta", *needed, *(key for key in optional if rope.get(key) is not None)):
+        value = rope.get(key)
+        is_number = type(value) in (int, float) and math.isfinite(rope[key])
+        if key in _SWITCHES:
+            wanted, valid = "true or false", value in (True, False)
+        elif key == "extrapolation_factor":
+            wanted, valid = "a number from 0 to 1", is_number and 0 <= rope[key] <= 1
+        elif key == "rope_theta" and kind == "yarn":
+            wanted, valid = "a number above 1", is_number and rope[key] > 1
+        else:
+            wanted, valid = "a positive number", is_number and rope[key] > 0
+        if not valid:
+            raise UserError(f"the model's RoPE ({kind}) needs {wanted} for {key}, not {value!r:.80}")
+    if kind == "llama3" and rope["high_freq_factor"] < rope["low_freq_factor"]:
+        raise UserError("the model's RoPE (llama3) has a high_freq_factor below its low_freq_factor")
+
+
+def _yarn_attention_factor(rope: Mapping[str, Any]) -> float:
+    """transformers' `attention_factor` replaces the paper's value, and vLLM's `attn_factor` multiplies it."""
+    from_paper = 1 + 0.1 * math.log(max(rope["factor"], 1))
+    in_vllm = (from_paper if rope.get("apply_yarn_scaling", True) else 1.0) * (rope.get("attn_factor") or 1)
+    stated = rope.get("attention_factor")
+    if stated and in_vllm != from_paper and not math.isclose(stated, in_vllm, rel_tol=1e-3):
+        raise UserError(
+            f"the model's YaRN has an attention_factor of {stated:g}, but its attn_factor and apply_yarn_scaling come "
+            f"to {in_vllm:g}. To follow the latter, set model.config_overrides.rope_scaling.attention_factor=null"
+        )
+    return stated or in_vllm
 
 
 def _llama3_ramp(rope: Mapping[str, Any], frequencies: list[float]) -> list[float]:
-    turns = (rope["original_max_position_embeddings"] * frequency / math.tau for frequency in frequencies)
-    return [(each - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]) for each in turns]
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    turns = (rope[_ORIGINAL_LENGTH] * frequency / math.tau for frequency in frequencies)
+    return [_clamped((each - low) / (high - low)) if high > low else float(each > high) for each in turns]
 
 
 def _yarn_ramp(rope: Mapping[str, Any], head_size: int) -> list[float]:
     """Linear in the pair's number, between the pairs that make `beta_fast` and `beta_slow` turns."""
-    fastest_turns = rope["original_max_position_embeddings"] / math.tau
+    fastest_turns = rope[_ORIGINAL_LENGTH] / math.tau
     first, last = (
         head_size / 2 * math.log(fastest_turns / turns, rope["rope_theta"])
         for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
@@ -86,4 +161,9 @@ def _yarn_ramp(rope: Mapping[str, Any], head_size: int) -> list[float]:
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_size - 1)
-    return [1 - (pair - first) / (last - first or 1e-3) for pair in range(head_size // 2)]
+    most = 1 if rope.get("extrapolation_factor") is None else rope["extrapolation_factor"]
+    return [most * _clamped(1 - (pair - first) / (last - first or 1e-3)) for pair in range(head_size // 2)]
+
+
+def _clamped(share: float) -> float:
+    return min(max(share, 0.0), 1.0)
