@@ -72,9 +72,16 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary in ON_RANKS.items():
         command(name, summary, True).add_argument("--nproc", type=_positive, metavar="N", help=nproc)
 
-    plan = command("plan", "batch arithmetic, layout and memory per GPU, without weights or a GPU", True)
+    plan = command("plan", "batch arithmetic, layout, memory and estimated hours, without weights or a GPU", True)
     plan.add_argument("--gpus", type=_positive, metavar="N", help="default: the config's `cluster` section")
     plan.add_argument("--gpu", default="h100", help=card)
+    hours = plan.add_argument_group("for the estimate of the hours")
+    hours.add_argument(
+        "--response-length", type=_positive, metavar="TOKENS", help="the median; default: 15%% of the limit"
+    )
+    hours.add_argument("--pass-rate", type=float, metavar="SHARE", help="of groups, through the filter; default: 0.5")
+    hours.add_argument("--train-rows", type=_positive, metavar="N", help="prompts in an epoch, for a run set in epochs")
+    hours.add_argument("--mfu", type=float, metavar="SHARE", help="of the card's peak, in training; default: 0.35")
 
     data = command("data", "show how a dataset is understood", False)
     data.add_argument("files", nargs="+", metavar="FILE", help="a file, folder, glob or hub dataset")

@@ -47,6 +47,8 @@ class RunConfig(Section):
     """Branch from another run's folder, or from one of its checkpoints. The steps count on from there."""
     stop_on_collapse: bool = False
     """Save and stop at a collapse warning."""
+    max_idle_steps: NonNegativeInt = 10
+    """Save and stop after this many steps in a row whose advantages are all 0. 0: never."""
     max_skipped_updates: PositiveInt = 3
     """The run stops after this many updates in a row with a non-finite loss or gradient."""
     stall_timeout_minutes: PositiveFloat = 30.0
@@ -58,6 +60,8 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. 0: not by steps. There is always one at the end, and when a run is stopped."""
     every_minutes: NonNegativeFloat = 30.0
     """Minutes between checkpoints. 0: not by time."""
+    in_background: bool = True
+    """Train on while a checkpoint is written. Until then the ranks hold a copy of it in host memory."""
     keep: PositiveInt = 2
     """How many of the newest checkpoints stay."""
     keep_every_steps: NonNegativeInt = 0

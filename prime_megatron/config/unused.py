@@ -17,6 +17,8 @@ _CREDIT = ["reward_model.credit_assignment", "algorithm.return_method", "algorit
 _STEP_ADVANTAGE = [f"algorithm.{key}" for key in ("verifiable_reward_coef", "mask_step_separators", "gamma")]
 _CODE = ["reward.test_*", "reward.script_*", "reward.code_*", "reward.all_or_nothing", "reward.max_tests"]
 _SANDBOX = ["reward.sandbox", "reward.max_threads", "reward.*_limit_mb"]
+_VLLM_OWN = ("tensor_parallel", "gpu_memory_utilization", "enforce_eager", "kv_cache_dtype", "custom_all_reduce")
+_VLLM = [*(f"rollout.{key}" for key in _VLLM_OWN), "rollout.vllm_*"]
 _ENVIRONMENT = [f"rollout.{key}" for key in ("max_turns", "tool_format", "*reply_*", "environment_*")]
 
 
@@ -41,7 +43,7 @@ def supervised_warnings(config: Config, command: str) -> list[str]:
     unread = ["prm_training.*", "actor.prompts_per_update", "actor.epochs", "actor.entropy_coef", "actor.skip_*"]
     if command == "train-prm":
         unread = [] if config.prm_training.model_fields_set else ["actor.*", "reward_model.lr*"]
-    unread += ["data.weights", "rollout.ranks", "tracking.dump_rollouts", "run.stop_on_collapse"]
+    unread += ["data.weights", "rollout.ranks", "tracking.dump_rollouts", "run.stop_on_collapse", "run.max_idle_steps"]
     keys = [key for key in defaults if any(fnmatch(key, each) for each in unread) and values[key] != defaults[key]]
     section = "actor" if command == "sft" else "prm_training"
     reason = f"`{command}` makes one update a step on plain rows, with the optimizer of `{section}`"
@@ -99,7 +101,11 @@ def _unused(
             ["algorithm.accuracy_*", "algorithm.filter_truncated"],
         ),
         (not config.rollout.max_staleness, "rollout.max_staleness is 0", ["rollout.stale_ratio_cap"]),
-        (actor.tis_imp_ratio_cap > 0, "actor.tis_imp_ratio_cap caps every token's ratio", ["rollout.stale_ratio_cap"]),
+        (
+            (actor.tis_imp_ratio_cap or 0) > 0,
+            "actor.tis_imp_ratio_cap caps every token's ratio",
+            ["rollout.stale_ratio_cap"],
+        ),
         (not algorithm.kl_coef, "algorithm.kl_coef is 0", ["algorithm.kl_in"]),
         (not config.needs_reference, "the run has no reference model", ["algorithm.kl_kind"]),
         (not config.needs_reference and kind != "implicit", "the run has no reference model", ["offload.reference"]),
@@ -125,21 +131,13 @@ def _unused(
         (not config.lora.rank, "lora.rank is 0", ["lora.alpha"]),
         (not has_experts, "the policy has no experts", ["rollout.router_replay"]),
         (config.parallel.tensor == 1, "parallel.tensor is 1", ["parallel.sequence"]),
-        (
-            engine != "vllm",
-            "the embedded engine generates",
-            ["rollout.tensor_parallel", "rollout.gpu_memory_utilization", "rollout.enforce_eager", "rollout.vllm_*"],
-        ),
+        (engine != "vllm", "the embedded engine generates", _VLLM),
+        (rollout.tensor_parallel == 1, "rollout.tensor_parallel is 1", ["rollout.custom_all_reduce"]),
         (engine == "vllm", "vLLM generates", ["kernels.decoding"]),
         (
             (layers or config.kernels.layers) == "transformer_engine",
             "TransformerEngine's layers are in use",
             ["kernels.attention", "kernels.elementwise", "kernels.share_prompts"],
-        ),
-        (
-            config.rollout.top_p < 1 or config.rollout.top_k,
-            "top-p and top-k skip that check",
-            ["kernels.max_logprob_gap"],
         ),
         ("wandb" not in config.tracking.trackers, "wandb is not among tracking.trackers", ["tracking.wandb_project"]),
         (not config.tracking.sample_groups, "tracking.sample_groups is 0", ["tracking.samples_every_steps"]),

@@ -45,6 +45,8 @@ class StepResult(NamedTuple):
     position: int
     """How many rows of the data stream are used up."""
     metrics: dict[str, float]
+    stop_reason: str | None = None
+    """Why further steps would be useless, the same on every rank. The loop saves the run, and ends it with this."""
 
 
 class Trainer(ABC):

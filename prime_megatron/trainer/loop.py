@@ -9,7 +9,7 @@ from pathlib import Path
 from prime_megatron.config import Config, dump_config
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import gather, require_agreement
-from prime_megatron.errors import StopRequested, UserError
+from prime_megatron.errors import RunError, StopRequested, UserError
 from prime_megatron.models.files import dtype_name
 from prime_megatron.runs.checkpoints import Manifest
 from prime_megatron.runs.folder import RunFolder
@@ -113,7 +113,9 @@ def _train(
         while not progress.done:
             started = time.perf_counter()
             context.offloader.take_times()
-            progress.position, metrics = trainer.step(progress.step + 1, progress.position, progress.total_steps)
+            progress.position, metrics, stop_reason = trainer.step(
+                progress.step + 1, progress.position, progress.total_steps
+            )
             progress.step += 1
             metrics |= context.offloader.take_times() | {"time/step": time.perf_counter() - started}
             if "rollout/responses" in metrics:
@@ -124,6 +126,9 @@ def _train(
             _record(context, progress, trainer, checkpointer)
 
             context.heartbeat.beat("between steps")
+            if stop_reason and not progress.done:
+                _save_and_export(context, folder, progress, trainer, checkpointer)
+                raise RunError(f"Stopped after step {progress.step}, and saved. {stop_reason}")
             collapsed = context.log.collapsed and context.config.run.stop_on_collapse
             own = collapsed or context.stop_requested(), checkpointer.is_due(progress.step)
             stops, saves = zip(*gather(own), strict=True)
@@ -137,12 +142,18 @@ def _train(
             folder.end(finished=False)
         why = " on a collapse warning" * (context.log.collapsed and context.config.run.stop_on_collapse)
         return f"Stopped after step {progress.step}{why}. The same command continues the run."
+    _save_and_export(context, folder, progress, trainer, checkpointer)
+    return f"Finished. The model is in {folder.export_of(next(iter(trainer.learners)))}."
+
+
+def _save_and_export(
+    context: Context, folder: RunFolder, progress: Progress, trainer: Trainer, checkpointer: Checkpointer
+) -> None:
     checkpointer.save(progress)
     for name in trainer.learners:
         checkpointer.export(name, folder.export_of(name))
-    if leads:
-        folder.end(finished=True)
-    return f"Finished. The model is in {folder.export_of(next(iter(trainer.learners)))}."
+    if context.runtime.mesh.rank == 0:
+        folder.end(finished=progress.done)
 
 
 def _record(context: Context, progress: Progress, trainer: Trainer, checkpointer: Checkpointer) -> None:
