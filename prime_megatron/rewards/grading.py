@@ -41,10 +41,17 @@ class Grader:
         size = self._pool.size
         return f"{size} grading process{'es' if size > 1 else ''} a rank, running {self._verifier}"
 
-    def submit(self, prompt: "Prompt", response: str, truncated: bool) -> Future[Grade]:
-        """A failure or a time-out comes back as the grade's `status`. Queued work can be cancelled."""
+    def submit(
+        self, prompt: "Prompt", response: str, truncated: bool, thinking_opened: bool | None = None
+    ) -> Future[Grade]:
+        """A failure or a time-out comes back as the grade's `status`. Queued work can be cancelled.
+
+        `thinking_opened` says whether the response starts inside thinking. By default the prompt decides.
+        """
+        if thinking_opened is None:
+            thinking_opened = opens_thinking(prompt.text)
         row = prompt.ground_truth, prompt.extra_info, prompt.ability
-        return self._pool.submit(Task(prompt.data_source, response, *row, truncated, opens_thinking(prompt.text)))
+        return self._pool.submit(Task(prompt.data_source, response, *row, truncated, thinking_opened))
 
     def failed(self, status: Status, error: str) -> Future[Grade]:
         """For a response that never gets to a grading, through no fault of its own."""
