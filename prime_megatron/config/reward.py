@@ -52,8 +52,9 @@ class RewardConfig(Section):
     max_tests: int | None = Field(default=None, ge=1)
     """Run only the first so many tests of a problem. By default all are run."""
     sandbox: Literal["auto", "bubblewrap", "seccomp", "none"] = "auto"
-    """Isolation of generated code. `auto` takes bubblewrap, else seccomp, and refuses code tasks if neither works.
-    `none` accepts that generated code runs with your files and your network."""
+    """Isolation of generated code. `auto` takes bubblewrap, else seccomp with Landlock, and refuses to run code if
+    neither works. `seccomp` accepts that generated code reads your files where the kernel has no Landlock. `none`
+    accepts that it runs with your files and your network."""
     memory_limit_mb: int = Field(default=1024, ge=128, le=2**20)
     """Address space of a generated program."""
     output_limit_mb: int = Field(default=16, ge=1, le=1024)

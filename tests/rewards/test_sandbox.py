@@ -9,10 +9,16 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from prime_megatron.config.reward import RewardConfig
+from prime_megatron.config.rollout import RolloutConfig
+from prime_megatron.doctor.grading import code_sandbox
 from prime_megatron.errors import UserError
+from prime_megatron.rewards import compute_score
+from prime_megatron.rewards.grading import Grader
 from prime_megatron.rewards.sandbox import Sandbox, choose_tier, runner, sandbox_report, tiers
 from prime_megatron.rewards.sandbox.inside.confine import landlock_version
 from prime_megatron.rewards.sandbox.runner import Limits
+from prime_megatron.rollout.environments.python import PythonTool
 from tests.rewards.support import linux_only
 
 pytestmark = linux_only
@@ -158,12 +164,39 @@ def test_time(name):
 
 
 def test_without_bubblewrap_the_second_tier_is_chosen(monkeypatch, tmp_path):
-    open_sandbox("seccomp without Landlock").close()
+    open_sandbox("seccomp").close()
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(tiers, "why_unavailable", tiers.why_unavailable.__wrapped__)
     assert sandbox_report()[0] == "seccomp"
     with pytest.raises(UserError, match="bwrap is not installed"):
         choose_tier("bubblewrap")
+
+
+def test_a_tier_that_shows_the_users_files_must_be_accepted(monkeypatch):
+    monkeypatch.setattr(tiers, "why_unavailable", {"bubblewrap": "no namespaces", "seccomp": None}.get)
+    monkeypatch.setattr(tiers, "landlock_version", lambda: 0)
+    users = [
+        lambda: Grader(RewardConfig(), needs_code=True),
+        lambda: compute_score("code", "print(1)", {"inputs": [""], "outputs": ["1"]}),
+        lambda: PythonTool(RolloutConfig(), RewardConfig(), code_blocks=True, cores=1),
+        lambda: tiers.open_sandbox(RewardConfig()),
+    ]
+    for use in users:
+        with pytest.raises(UserError, match=r"no namespaces.*no Landlock.*reward\.sandbox=seccomp to accept"):
+            use()
+    assert "no Landlock" in str(code_sandbox()) and sandbox_report()[0] == "none"
+    assert choose_tier("seccomp") == "seccomp" and "CAN READ" in tiers.describe_tier("seccomp")
+
+
+@pytest.mark.parametrize("name", ["bubblewrap", "seccomp"])
+def test_the_library_path_shows_only_folders_of_libraries(name, monkeypatch, tmp_path):
+    files = [tmp_path / "module/lib/libm.so.9", tmp_path / "project/lib/answers.py"]
+    for file in files:
+        file.parent.mkdir(parents=True)
+        file.touch()
+    monkeypatch.setenv("LD_LIBRARY_PATH", ":".join(str(file.parent) for file in files), prepend=":")
+    with open_sandbox(name) as sandbox:
+        assert [succeeds(sandbox, f"open('{file}').read()") for file in files] == [True, False]
 
 
 def test_no_isolation_must_be_accepted(monkeypatch):

@@ -1,5 +1,6 @@
 """The command line and the environment of a sandbox, and the few paths that it may read."""
 
+import glob
 import os
 import shutil
 import site
@@ -21,9 +22,10 @@ def site_packages() -> list[str]:
 
 
 def _library_path() -> list[str]:
-    """A Python from a cluster's module system starts only with these."""
-    folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
-    return [folder for folder in folders if os.path.isabs(folder) and Path(folder).name in ("lib", "lib64")]
+    """The folders of shared libraries on LD_LIBRARY_PATH, which a Python from a cluster's module system needs."""
+    folders = map(Path, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+    named = (folder for folder in folders if folder.is_absolute() and folder.name in ("lib", "lib64"))
+    return [str(folder) for folder in named if glob.glob("*.so*", root_dir=folder)]
 
 
 def readable_paths() -> list[str]:

@@ -35,15 +35,23 @@ def why_unavailable(tier: str) -> str | None:
 
 
 def choose_tier(wanted: str) -> str:
-    """The tier that `reward.sandbox` resolves to. `none` is never a fallback."""
+    """The tier that `reward.sandbox` resolves to. `auto` takes none in which a program can read the user's files."""
     if sys.platform != "linux":
         raise UserError("code tasks need Linux, where generated programs can be confined; math tasks work here")
     if wanted == "none":
         return wanted
     candidates = _TIERS if wanted == "auto" else (wanted,)
     for tier in candidates:
-        if why_unavailable(tier) is None:
-            return tier
+        if why_unavailable(tier) is not None:
+            continue
+        if wanted == "auto" and tier == "seccomp" and not landlock_version():
+            raise UserError(
+                "code tasks need a sandbox that hides your files, and none works here (bubblewrap: "
+                f"{why_unavailable('bubblewrap')}; seccomp: this kernel has no Landlock). Install bubblewrap and allow "
+                "user namespaces, or use Linux 5.13 or later with Landlock on. Or set reward.sandbox=seccomp to accept "
+                "that generated code can read all your files, and print them into the run's samples"
+            )
+        return tier
     reasons = "; ".join(f"{tier}: {why_unavailable(tier)}" for tier in candidates)
     raise UserError(
         f"code tasks need a sandbox, and none works here ({reasons}). Install bubblewrap and libseccomp, or set "
