@@ -20,12 +20,13 @@ from pydantic_core import to_json
 
 from prime_megatron.data import builtin
 from prime_megatron.data.rows import BLOCK_BYTES, Block, json_blocks, table_blocks
+from prime_megatron.data.splits import files_of_split, rows_of_split
 from prime_megatron.data.text_files import read_text
 from prime_megatron.errors import NotFetched, UserError
 
 _SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-_HUB_NAME = re.compile(r"(?P<path>[^:@]+)(:(?P<subset>[^@]+))?(@(?P<split>.+))?")
+_HUB_NAME = re.compile(r"(?P<path>[^:@]+)(:(?P<subset>[^@]+))?(@(?P<split>[^@]+))?(@(?P<rows>.+))?")
 _READ_ROWS = 256
 
 # People's programs: most of a code dataset's bytes, and of no use to training.
@@ -39,6 +40,7 @@ class Source:
     files: tuple[Path, ...]  # what the rows come from; none if they are generated
     read: Callable[[Collection[str]], Iterator[Block]]  # takes the column names that mark a table's header
     entry: int = 0  # which of the given names it came from
+    split: str = ""  # what the rows' `split` column has to say
 
     def place(self, number: int, is_table: bool) -> str:
         return f"{self.name}, {'row' if is_table or not self.files else 'line'} {number}"
@@ -57,16 +59,33 @@ def _sources(name: str) -> list[Source]:
         return [Source(name, task.split("/")[0], (), lambda _: json_blocks(enumerate(map(to_json, rows), 1)))]
     if name.startswith("hf:"):
         return [_hub_source(name)]
-    path = Path(os.path.expanduser(name))
-    matches = [path] if name and os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
-    if not name or not matches:
-        if re.fullmatch(r"\w[\w.-]*/[\w.-]+([:@].+)?", name) and not _suffix(path) and not Path(path.parts[0]).exists():
-            return [_hub_source(name)]
-        raise UserError(f"No file matches {name!r} (from {Path.cwd()}).")
-    files = dict.fromkeys(file for match in matches for file in (_data_files(match) if match.is_dir() else [match]))
-    if not files:
+    given, split, matches = name, "", _matches(name)
+    if not matches and "@" in name:
+        name, _, split = name.rpartition("@")
+        matches = _matches(name)
+    if not matches:
+        is_local = _suffix(Path(name)) or os.path.exists(given.partition("/")[0])
+        if re.fullmatch(r"\w[\w.-]*/[\w.-]+([:@].+)?", given) and not is_local:
+            return [_hub_source(given)]
+        raise UserError(f"No file matches {given!r} (from {Path.cwd()}).")
+    found = dict.fromkeys(file for match in matches for file in (_data_files(match) if match.is_dir() else [match]))
+    if not found:
         raise UserError(f"{name} holds no data files ({', '.join(_SUFFIXES)}, or those with .gz).")
-    return [Source(str(file), _label(file), (file,), functools.partial(_read_file, file)) for file in files]
+    files, split = files_of_split(name, list(found), split)
+    sources = (Source(str(file), _label(file), (file,), functools.partial(_read_file, file)) for file in files)
+    return [_of_split(source, source.name, split) for source in sources]
+
+
+def _matches(name: str) -> list[Path]:
+    if not name:
+        return []
+    path = Path(os.path.expanduser(name))
+    return [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
+
+
+def _of_split(source: Source, name: str, split: str) -> Source:
+    """Narrow the source to the rows of `split`. `name` is what a user would put `@SPLIT` behind."""
+    return replace(source, split=split, read=lambda columns: rows_of_split(name, source.read(columns), split))
 
 
 def _suffix(file: Path) -> str:
@@ -155,12 +174,15 @@ def _hub_source(name: str) -> Source:
         raise NotFetched(f"{problem} it cannot be loaded: {error}", parts["path"], "dataset") from error
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise UserError(f"{problem} it cannot be loaded: {error}") from error
+    with_split = name.removesuffix(f"@{parts['rows']}")
     if isinstance(loaded, dict):
         # Taking `train` unasked would put training rows into val_files.
         if len(loaded) > 1:
             raise UserError(f"{name} has the splits {', '.join(loaded)}. Name one: {name}@{next(iter(loaded))}")
-        (loaded,) = loaded.values()
+        ((split, loaded),) = loaded.items()
+        with_split = f"{name}@{split}"
     table = loaded.data.table
     table = table.select([column for column in table.column_names if column not in UNREAD_COLUMNS])
     files = tuple(Path(entry["filename"]) for entry in loaded.cache_files)
-    return Source(name, parts["path"], files, lambda _: table_blocks(table.to_batches(_READ_ROWS)))
+    source = Source(name, parts["path"], files, lambda _: table_blocks(table.to_batches(_READ_ROWS)))
+    return _of_split(source, with_split, parts["rows"] or "")

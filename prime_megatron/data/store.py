@@ -76,7 +76,8 @@ def locate(starts: np.ndarray, index: int) -> tuple[int, int]:
 
 def stored_table(source: Source, options: str, batches: Iterator[pa.RecordBatch]) -> StoredTable:
     """The table of `batches`, which are not drawn if the cache has them. `options` is all else that they depend on."""
-    entry = _digest(repr(([os.path.abspath(file) for file in source.files], source.name.partition("@")[2], options)))
+    files = [os.path.abspath(file) for file in source.files]
+    entry = _digest(repr((files, source.name.partition("@")[2], source.split, options)))
     folder, version = cache_root() / "data", f"{entry}-{_state(source)}"
     if source.files and (table := _cached(folder, version)) is not None:
         return table
@@ -118,7 +119,7 @@ def _state(source: Source) -> str:
 
 @functools.cache
 def _code_digest() -> str:
-    return _digest("".join(file.read_text("utf-8") for file in sorted(Path(__file__).parent.glob("*.py"))))
+    return _digest("".join(file.read_text("utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))))
 
 
 def _map(file: Path) -> StoredTable:

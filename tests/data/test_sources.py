@@ -90,6 +90,13 @@ def offline_datasets(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
+def test_a_hugging_face_dataset_with_a_split_column(offline_datasets, write):
+    write([{"question": split, "split": split} for split in ("train", "test")], "owner/sums/rows.parquet")
+    with pytest.raises(UserError, match="hf:owner/sums@train@test or"):
+        questions("hf:owner/sums")
+    assert questions("hf:owner/sums@train@test") == ["test"]
+
+
 def test_a_hugging_face_dataset_by_subset_and_split(offline_datasets, write, monkeypatch):
     """`datasets` reads a folder with a dataset card as it reads a repository."""
     monkeypatch.setattr("prime_megatron.data.store.IN_MEMORY_BYTES", 0)
