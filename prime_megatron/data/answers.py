@@ -48,7 +48,7 @@ def final_answer(value: Any) -> Any:
         return number_text(value)
     if isinstance(value, list) and len(value) == 1 and not (isinstance(value[0], dict) and "input" in value[0]):
         return final_answer(value[0])
-    if not isinstance(value, str) or re.match(r'\s*(\[\s*)?\{\s*"', value):  # JSON, such as tests
+    if not isinstance(value, str) or re.match(r"""\s*(\[\s*)?\{\s*["']""", value):  # an object, such as tests
         return value
     text = value.strip()
     if "####" in text:

@@ -9,7 +9,8 @@ from typing import Any
 
 from prime_megatron.data.answers import is_missing
 from prime_megatron.data.code_tests import Tests, function_named, read_tests
-from prime_megatron.data.values import BadRow, parse_json, preview
+from prime_megatron.data.reprs import parse_nested
+from prime_megatron.data.values import BadRow, preview
 
 MAX_UNPACKED_BYTES = 1 << 30
 _PICKLE_FRAMING = {"PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP"}
@@ -31,7 +32,7 @@ def contest_tests(*groups: Any) -> Tests:
     for group in groups:
         if is_missing(group):
             continue
-        group = parse_json(group) if isinstance(group, str) else group
+        group = parse_nested(group) if isinstance(group, str) else group
         if not isinstance(group, dict) or not all(isinstance(group.get(side), list) for side in ("input", "output")):
             raise BadRow(f"tests need the lists `input` and `output`, and these are {preview(group)}")
         read_tests({"inputs": group["input"], "outputs": group["output"]})  # each group has to pair up by itself
@@ -72,7 +73,7 @@ def livecodebench_tests(public: Any, private: Any, metadata: Any) -> Any:
     cases: list[Any] = []
     for group in (public, private):
         if isinstance(group, str) and not is_missing(group):
-            group = parse_json(group if group.lstrip().startswith("[") else _unpacked(group))
+            group = parse_nested(group if group.lstrip().startswith("[") else _unpacked(group))
         if not isinstance(group, list) and not is_missing(group):
             raise BadRow(f"test cases must be a list, and these are {preview(group)}")
         cases += [] if is_missing(group) else group
@@ -94,7 +95,7 @@ def script_interface(script: str, question: str) -> str:
 
 def _lines(value: Any) -> list[str]:
     if isinstance(value, str) and value.startswith("["):  # a list in a CSV cell
-        value = parse_json(value)
+        value = parse_nested(value)
     lines = [] if is_missing(value) else [value] if isinstance(value, str) else value
     if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
         raise BadRow(f"tests must be a list of statements, and these are {preview(value)}")

@@ -4,14 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from prime_megatron.data.values import BadRow, parse_json, preview
+from prime_megatron.data.reprs import parse_nested
+from prime_megatron.data.values import BadRow, preview
 
 # Either `inputs`, `outputs` and perhaps `fn_name`; or `test`, and perhaps `entry_point` and `preamble`. Or empty.
 Tests = dict[str, Any]
 
 _SCRIPT_KEYS = ("test", "test_code", "functional")
-_KEY = r'"(?:inputs|outputs|fn_name|test|test_code|functional|entry_point|preamble|import_prefix)"'
-_MENTIONS_TESTS = re.compile(rf'\s*(?:\{{(?=\s*").*?{_KEY}|\[\s*\{{.*?"input")\s*:', re.DOTALL)
+_KEY = r"(?:inputs|outputs|fn_name|test|test_code|functional|entry_point|preamble|import_prefix)"
+_MENTIONS_TESTS = re.compile(rf"""\s*(?:\{{(?=\s*["']).*?["']{_KEY}|\[\s*\{{.*?["']input)["']\s*:""", re.DOTALL)
 
 
 def read_tests(truth: Any) -> Tests | None:
@@ -20,7 +21,7 @@ def read_tests(truth: Any) -> Tests | None:
         if not _MENTIONS_TESTS.match(truth):
             return None
         try:
-            truth = parse_json(truth)
+            truth = parse_nested(truth)
         except BadRow as error:
             raise BadRow(f"the tests are {error}") from error
     truth = _plain(truth)
@@ -75,5 +76,5 @@ def _from_cases(cases: list[Mapping[str, Any]]) -> Tests:
 
 def function_named(metadata: Any) -> str | None:
     """LiveCodeBench names the function that its tests call in `metadata`."""
-    metadata = parse_json(metadata) if isinstance(metadata, str) and metadata.startswith("{") else metadata
+    metadata = parse_nested(metadata) if isinstance(metadata, str) and metadata.startswith("{") else metadata
     return metadata.get("func_name") if isinstance(metadata, Mapping) else None

@@ -6,12 +6,14 @@ import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
-from typing import IO, TextIO
+from contextlib import suppress
+from typing import IO, Any, TextIO
 
 from pydantic_core import to_json
 
+from prime_megatron.data.reprs import parse_repr
 from prime_megatron.data.rows import column_name
-from prime_megatron.data.values import JSON_DECODER, preview
+from prime_megatron.data.values import JSON_DECODER, BadRow, parse_json, preview
 from prime_megatron.errors import UserError
 
 MAX_ROW_CHARACTERS = 512 << 20
@@ -19,6 +21,8 @@ _PIECE_CHARACTERS = 1 << 20
 _TITLE_LINES = 50
 _DELIMITERS = ",\t;|"
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_ANSWER_COLUMNS = ("answer", "final_answer", "ground_truth", "expected_answer", "gt", "target")
+_RESPONSE_COLUMNS = ("response", "completion", "output", "solution", "input")
 
 Rows = Iterator[tuple[int, bytes]]
 
@@ -133,12 +137,33 @@ def _table(file: TextIO, name: str, known_columns: Collection[str]) -> Rows:
             # Tables joined with `cat` repeat the header, and one copied from a chat ends with its fence.
             if any(stripped) and stripped not in (header, ["```"]):
                 _encode("".join(cells), name, line)
-                yield line, to_json({key: cell or None for key, cell in itertools.zip_longest(header, cells) if key})
+                row = itertools.zip_longest(header, cells)
+                yield line, to_json({key: _cell_value(key, cell) if cell else None for key, cell in row if key})
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
             f"{name}, line {line}: a double quote is not closed, or is not doubled inside its cell ({error})."
         ) from error
+
+
+def _cell_value(header: str, cell: str) -> Any:
+    """Return the list or dict that pandas printed into the cell, or else its text. JSON is read where it is used."""
+    if not cell.startswith(("[", "{")):
+        return cell
+    with suppress(BadRow):
+        parse_json(cell)
+        return cell
+    try:
+        value = parse_repr(cell)
+    except BadRow:
+        return cell
+    column = column_name(header)
+    if column not in _RESPONSE_COLUMNS and column not in _ANSWER_COLUMNS:
+        return value
+    # Here [1 2] or {'x': 1} may be the text itself. Tests are read from their text, wherever it comes from.
+    is_messages = isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value)
+    is_parts = isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return value if is_messages or (is_parts and column in _ANSWER_COLUMNS) else cell
 
 
 def _find_header(lines: list[str], name: str, known_columns: Collection[str]) -> tuple[int, str]:
