@@ -1,20 +1,11 @@
-"""The part of a response that is graded: what follows the model's thinking."""
+"""The `<answer>` tags that some prompts ask for."""
 
 import re
 
-_OPEN, _CLOSE = "<think>", "</think>"
+from prime_megatron.data.chat.thinking import answer_text as reply_of  # noqa: F401
+from prime_megatron.data.chat.thinking import opens_thinking  # noqa: F401
+
 _ANSWER_TAGS = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
-
-
-def opens_thinking(prompt: str) -> bool:
-    """Some chat templates write the opening tag themselves."""
-    return prompt.rstrip().endswith(_OPEN)
-
-
-def reply_of(response: str, thinking_opened: bool = False) -> str:
-    """Empty if the thinking never ends."""
-    _, closed, reply = response.rpartition(_CLOSE)
-    return "" if _OPEN in reply or (thinking_opened and not closed) else reply
 
 
 def tagged_answer(reply: str, start: int) -> str:

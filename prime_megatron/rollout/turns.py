@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+from prime_megatron.data.chat.turns import Turn, read_turns
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.tool_calls import TAGS
 from prime_megatron.data.turn_format import TurnFormat
@@ -135,8 +136,13 @@ class TurnEngine:
         if self.environment:
             assert row.request.prompt
             row.episode = row.episode or self.environment.open(row.request.prompt, row.request.seeds[key[1]])
-            turns = [self._tokenizer.decode(turn, TAGS) for _, turn in row.response.transcript.turns()]
-            row.call, row.is_slow = self._threads.submit(row.episode.step, turns, len(turns) >= self._max_turns), False
+            turns = self._turns(row)
+            texts, is_last = [turn.text for turn in turns], len(turns) >= self._max_turns
+            row.call, row.is_slow = self._threads.submit(row.episode.step, texts, is_last, turns[-1].in_thinking), False
+
+    def _turns(self, row: _Row) -> list[Turn]:
+        assert row.request.prompt
+        return read_turns(row.request.prompt.text, row.response.transcript, self._tokenizer, TAGS)
 
     def _replies(self, due: list[RowKey]) -> dict[RowKey, Reply]:
         """What is in a batch sways its rounding. So for a reproducible engine, quick calls count at a fixed tick."""

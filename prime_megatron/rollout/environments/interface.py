@@ -18,10 +18,10 @@ class EnvironmentFailure(Exception):
 class Episode(Protocol):
     """One response's dealings with the environment."""
 
-    def step(self, turns: Sequence[str], is_last: bool) -> list[str] | None:
+    def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> list[str] | None:
         """The replies to the last of the turns so far, or None to end. Runs in a thread, and may block.
 
-        If `is_last`, the replies go unread.
+        If `is_last`, the replies go unread. `in_thinking` says whether the last turn starts inside thinking.
         """
 
     def close(self) -> None:

@@ -74,7 +74,7 @@ class _Instance:
         self._pid = self._turns_seen = 0
         self._closed, self._in_use = threading.Event(), threading.Lock()
 
-    def step(self, turns: Sequence[str], is_last: bool) -> list[str] | None:
+    def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> list[str] | None:
         reply = None
         try:
             with self._in_use:

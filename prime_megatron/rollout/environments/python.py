@@ -67,8 +67,8 @@ class _Calls:
     def __init__(self, tool: PythonTool) -> None:
         self._tool = tool
 
-    def step(self, turns: Sequence[str], is_last: bool) -> list[str] | None:
-        calls = [] if is_last else find_calls(turns[-1], self._tool.code_blocks)
+    def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> list[str] | None:
+        calls = [] if is_last else find_calls(turns[-1], self._tool.code_blocks, in_thinking)
         if len(calls) > MAX_CALLS_IN_A_TURN:
             return [f"A turn may have up to {MAX_CALLS_IN_A_TURN} calls, and this one has {len(calls)}."]
         return list(map(self._tool.run, calls)) or None
