@@ -84,6 +84,9 @@ class DataConfig(Section):
     drop_unanswered: bool = False
     """Leave out rows that have no answer, or no tests."""
 
+    drop_held_out: bool = True
+    """Leave out training rows whose question is also in `val_files`, unless `train_files` names that same entry."""
+
     drop_bad_rows: bool = False
     """Leave out rows that cannot be understood, and count them. When false, the first one is an error."""
 

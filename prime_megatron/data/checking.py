@@ -21,6 +21,7 @@ from prime_megatron.errors import UserError
 FACTS = pa.schema(
     {
         "prompt_key": pa.uint64(),
+        "question_key": pa.uint64(),  # of the user's messages alone
         "answer_sum": pa.uint32(),  # 0: no answer
         "has_comma": pa.bool_(),  # one that may be a decimal comma
         "has_dot": pa.bool_(),  # one that may separate thousands
@@ -78,6 +79,19 @@ def _prompt_key(question: str, messages: layouts.Messages | None) -> int:
     return text_key(question if messages is None else _MESSAGE_BREAK.join([turn["content"] for turn in messages]))
 
 
+def question_key(question: str, messages: layouts.Messages | None) -> int:
+    """Hash what the user asks, so that a held-out question is recognised under any system message."""
+    if messages is not None:
+        question = _MESSAGE_BREAK.join([turn["content"] for turn in messages if turn["role"] == "user"])
+    return text_key(question.replace("\r\n", "\n"))
+
+
+def _keys(question: str, messages: layouts.Messages | None) -> tuple[int, int]:
+    """prompt_key and question_key."""
+    key = _prompt_key(question, messages)
+    return key, key if messages is None else question_key(question, messages)
+
+
 def facts_by_row(block: Block, find_layout: FindLayout) -> list[pa.Array]:
     """For JSON, whose columns have no fixed type; and to find the bad row in a table."""
     facts: list[tuple[Any, ...]] = []
@@ -86,13 +100,14 @@ def facts_by_row(block: Block, find_layout: FindLayout) -> list[pa.Array]:
             row = as_row(stored)
             layout = find_layout(tuple(row))
             question, messages, truth, ability, data_source, _ = layout.read(row)
-            key = _prompt_key(question, messages)
+            keys = _keys(question, messages)
             cell = layouts.value_at(row, layout.answer[0]) if layout.answer else None
             is_raw_math = ability != "code" and messages is None
             suspect = is_raw_math and (layout.has_code_columns or _looks_like_code(question, cell))
-            facts.append((key, *_answer_facts(truth, cell), suspect, ability == "code", data_source, layout.name, None))
+            is_code = ability == "code"
+            facts.append((*keys, *_answer_facts(truth, cell), suspect, is_code, data_source, layout.name, None))
         except BadRow as fault:
-            facts.append((0, 0, False, False, False, False, None, None, str(fault)))
+            facts.append((0, 0, 0, False, False, False, False, None, None, str(fault)))
     return [pa.array(column, field.type) for column, field in zip(zip(*facts, strict=True), FACTS, strict=True)]
 
 
@@ -111,9 +126,9 @@ def facts_by_column(block: Block, find_layout: FindLayout) -> list[pa.Array] | N
             return None
         question, answer = _column(rows, layout.question), _column(rows, layout.answer[0] if layout.answer else ())
         if pa.types.is_list(question.type) or pa.types.is_large_list(question.type):
-            (keys,) = _by_value(_joined_messages(question), lambda text: (text_key(text),), "prompt_key")
+            keys = _message_keys(question)
         else:
-            (keys,) = _by_value(question, lambda text: (_prompt_key(*layouts.read_question(text)),), "prompt_key")
+            keys = _by_value(question, lambda text: _keys(*layouts.read_question(text)), "prompt_key", "question_key")
             for values, pattern in ((question, _ASKS_FOR_CODE.pattern), (answer, f"^{_PROGRAM.pattern}")):
                 if _is_text(values) and pc.any(pc.match_substring_regex(values, pattern)).as_py():
                     return None
@@ -133,7 +148,7 @@ def facts_by_column(block: Block, find_layout: FindLayout) -> list[pa.Array] | N
         return None
     names, faults = pa.repeat(layout.name, len(rows)), pa.nulls(len(rows), pa.string())
     return [
-        keys,
+        *keys,
         *answer_facts,
         pa.repeat(False, len(rows)),
         pc.coalesce(declared_code, has_tests),
@@ -169,8 +184,8 @@ def _by_value(values: pa.Array, read: Callable[[Any], tuple[Any, ...]], *facts: 
     ]
 
 
-def _joined_messages(prompts: pa.Array) -> pa.Array:
-    """Each conversation as one text, provided that all are well formed and end with a question from the user."""
+def _message_keys(prompts: pa.Array) -> list[pa.Array]:
+    """prompt_key and question_key, provided that all prompts are well formed and have one question, at the end."""
     lengths, messages = prompts.value_lengths(), prompts.flatten()
     if prompts.null_count or pc.min(lengths).as_py() == 0:
         raise _NotPlain
@@ -183,5 +198,12 @@ def _joined_messages(prompts: pa.Array) -> pa.Array:
     blank = pc.or_(pc.equal(pc.binary_length(asked), 0), pc.utf8_is_space(asked))
     if pc.any(pc.or_(pc.not_equal(roles.take(last), "user"), blank)).as_py():
         raise _NotPlain
+    if pc.sum(pc.equal(roles, "system")).as_py() != len(messages) - len(prompts):
+        raise _NotPlain
     offsets = pa.concat_arrays([pa.array([0], pa.int64()), ends])
-    return pc.binary_join(pa.LargeListArray.from_arrays(offsets, contents), pa.scalar(_MESSAGE_BREAK, contents.type))
+    joined = pc.binary_join(pa.LargeListArray.from_arrays(offsets, contents), pa.scalar(_MESSAGE_BREAK, contents.type))
+    asked = pc.replace_substring(asked, "\r\n", "\n")
+    (keys,) = _by_value(joined, lambda text: (text_key(text),), "prompt_key")
+    return (
+        [keys, keys] if asked == joined else [keys, *_by_value(asked, lambda text: (text_key(text),), "question_key")]
+    )

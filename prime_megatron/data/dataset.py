@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from prime_megatron.config.data import DataConfig
 from prime_megatron.data.checking import checked_batches
+from prime_megatron.data.held_out import held_out_names, held_out_note, is_among
 from prime_megatron.data.layouts import Problem, layout_finder
 from prime_megatron.data.sources import Source, find_sources
 from prime_megatron.data.store import StoredTable, locate, stored_table
@@ -43,7 +44,7 @@ class Dataset:
         if config.drop_unanswered:
             self.dropped["unanswered"] = int((sums[kept] == 0).sum())
             kept = kept[sums[kept] != 0]
-        self._distinct_keys, firsts, groups = np.unique(keys[kept], return_index=True, return_inverse=True)
+        _, firsts, groups = np.unique(keys[kept], return_index=True, return_inverse=True)
         given, first_given = sums[kept], sums[kept[firsts]][groups]
         self.conflicting_prompts = len(np.unique(groups[(given != first_given) & (given != 0) & (first_given != 0)]))
         if config.drop_duplicates:
@@ -59,6 +60,8 @@ class Dataset:
         self.code_rows = int(self._fact("is_code")[kept].sum())
         self.has_code = self.code_rows > 0
         self.fingerprint = hashlib.sha256(keys[kept].tobytes() + sums[kept].tobytes()).hexdigest()[:16]
+        self.held_out = np.zeros(len(kept), dtype=bool)
+        """For each row, whether it is skipped. It keeps its place, so the order does not depend on `val_files`."""
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -90,8 +93,23 @@ class Dataset:
                 "data.columns.answer if the answers are in a column that is not recognised."
             )
 
+    def hold_out(self, config: DataConfig, validation: "Dataset | None") -> None:
+        """Mark the rows that training must skip. `validation` holds all of `config.val_files`."""
+        if names := held_out_names(config):
+            if validation is None or names != config.val_files:
+                validation = Dataset.load(names, config)
+            self.held_out = is_among(*self.questions_and_answers(), validation.questions_and_answers())
+
+    def questions_and_answers(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return a hash of each row's question, and one of its answer."""
+        return self._fact("question_key")[self._kept], self._fact("answer_sum")[self._kept]
+
     def shared_prompts(self, other: "Dataset") -> int:
-        return len(np.intersect1d(self._distinct_keys, other._distinct_keys, assume_unique=True))
+        return len(np.intersect1d(self.questions_and_answers()[0], other.questions_and_answers()[0]))
+
+    def earlier_fingerprints(self) -> list[str]:
+        """Return the fingerprints that earlier versions gave these files."""
+        return [self.fingerprint]
 
     def files(self) -> list[dict[str, Any]]:
         """Each file's name, its layouts and its rows, those left out included."""
@@ -134,7 +152,10 @@ class Dataset:
                 f"Rows with no answer: {self.missing_answers:,}. The first: {self._place(self._unanswered[0])}."
             )
         notes += self._doubts()
-        if validation is not None and (shared := self.shared_prompts(validation)):
+        if self.held_out.any():
+            first = self.place(int(self.held_out.argmax()))
+            notes.append(f"{held_out_note(int(self.held_out.sum()), len(self))} The first: {first}.")
+        elif validation is not None and (shared := self.shared_prompts(validation)):
             notes.append(f"Prompts shared with the validation set: {shared:,} of its {validation.distinct_prompts:,}.")
         return [printable(note) for note in notes]
 

@@ -16,11 +16,17 @@ class Mix:
         ]
         if empty := [name for name, part, _ in used if not part]:
             raise UserError(f"{empty[0]} has a weight in data.weights, but no rows are left of it")
+        self._names = [name for name, _, _ in used]
         self._rows = [part for _, part, _ in used]
         self._shares = [weight / sum(each for _, _, each in used) for _, _, weight in used]
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
         shares = (f"{name} {float(share):.1%}" for (name, _, _), share in zip(used, self._shares, strict=True))
         self.note = f"Prompts are mixed: {', '.join(shares)}."
+
+    def check_some_are_left(self, held_out: np.ndarray) -> None:
+        for name, rows in zip(self._names, self._rows, strict=True):
+            if held_out[rows.start : rows.stop].all():
+                raise UserError(f"{name} has a weight in data.weights, but all of its rows are also in data.val_files")
 
     def row(self, position: int, seed: int | None) -> int:
         """Each set goes through epochs of its own."""

@@ -29,15 +29,21 @@ class PromptStream:
     ) -> None:
         """With no `seed`, or data.shuffle off, every epoch has the files' order."""
         self._dataset, self._tokenizer, self._config = dataset, tokenizer, config
-        self._mix = mix
+        self._mix, self._any_held_out = mix, bool(dataset.held_out.any())
+        if mix:
+            mix.check_some_are_left(dataset.held_out)
         self._seed = seed if config.shuffle else None
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def at(self, position: int) -> Prompt | None:
-        """None if the prompt there is over-long."""
-        return self._prompt(self._index(position))
+        """None if the prompt there is over-long or held out."""
+        index = self._index(position)
+        return None if self._dataset.held_out[index] else self._prompt(index)
+
+    def is_held_out(self, position: int) -> bool:
+        return self._any_held_out and bool(self._dataset.held_out[self._index(position)])
 
     def _index(self, position: int) -> int:
         if self._mix:
@@ -62,20 +68,24 @@ class PromptStream:
 
     def count_overlong(self) -> tuple[int, int]:
         """(over-long rows, rows looked at): all rows of a small set, and a sample of a large one."""
-        rows: Sequence[int] = range(len(self))
-        if len(self) > _COUNTED_ROWS:
-            rows = sorted(np.random.default_rng(0).choice(len(self), _SAMPLED_ROWS, replace=False).tolist())
+        rows = self._rows_to_check()
         return sum(self._prompt(index) is None for index in rows), len(rows)
 
+    def _rows_to_check(self) -> list[int]:
+        rows = np.flatnonzero(~self._dataset.held_out)
+        if len(rows) > _COUNTED_ROWS:
+            rows = np.random.default_rng(0).choice(rows, _SAMPLED_ROWS, replace=False)
+        return sorted(rows.tolist())
+
     def notes(self) -> list[str]:
-        overlong, seen = self.count_overlong()
+        (overlong, seen), rows = self.count_overlong(), int((~self._dataset.held_out).sum())
         limit = f"data.max_prompt_length ({self._config.max_prompt_length:,} tokens)"
         if overlong == seen:
-            which = f"All {seen:,}" if seen == len(self) else f"All {seen:,} sampled"
+            which = f"All {seen:,}" if seen == rows else f"All {seen:,} sampled"
             first = render(self._dataset.problem(0)[0], self._tokenizer, self._config)
             tokens = len(self._tokenizer.encode_prompt(first[: 1 << 20]))
             raise UserError(f"{which} prompts are longer than {limit}. {self._dataset.place(0)} has {tokens:,} tokens.")
-        return [overlong_note(overlong, seen, len(self), self._config)] if overlong else []
+        return [overlong_note(overlong, seen, rows, self._config)] if overlong else []
 
     def _prompt(self, index: int) -> Prompt | None:
         problem, extra_info = self._dataset.problem(index)
