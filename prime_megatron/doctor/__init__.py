@@ -45,15 +45,17 @@ def doctor(config: Config | None, heartbeat: Heartbeat) -> None:
     check_together("attention backend", lambda: sizing.attention(config, fused.runtime()))
     if config:
         check_together("memory plan", partial(sizing.memory, config, device, dtype))
+    embedded = [*fused.overrides, "rollout.engine=embedded"]
     for algorithm, settings in training.runs(config, examination.ranks).items():
-        overrides = [*settings, *fused.overrides, "rollout.engine=embedded"]
         check_together(
             f"{config.algorithm.title if config else algorithm.upper()} steps",
-            partial(training.steps, algorithm, overrides, heartbeat),
+            partial(training.steps, algorithm, [*settings, *embedded], heartbeat),
         )
+    if not config:
+        settings = training.expert_run(examination.ranks)
+        check_together("PRIME steps with experts", partial(training.steps, "prime", [*settings, *embedded], heartbeat))
+    name = f"{config.algorithm.title if config else 'PRIME'} steps with vLLM"
+    check_together(name, partial(training.steps_with_vllm, config, fused.overrides, device, heartbeat))
     if config and link:
         check_together("rollout ranks", partial(training.steps_with_link, config, link, fused.overrides, heartbeat))
-    else:
-        name = f"{config.algorithm.title if config else 'PRIME'} steps with vLLM"
-        check_together(name, partial(training.steps_with_vllm, config, fused.overrides, device, heartbeat))
     examination.conclude(list(machine.PACKAGES))

@@ -11,15 +11,18 @@ import torch
 import torch.distributed as dist
 
 from prime_megatron.config import Config, load_config
+from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.roles import Link
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import gather
 from prime_megatron.doctor.examination import Finding
+from prime_megatron.doctor.responses import paused_response_faults
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.plan.shapes import model_config
 from prime_megatron.recipes import find_recipe
+from prime_megatron.rollout.engines import choose_engine
 from prime_megatron.rollout.engines.vllm.engine import VllmEngine
 from prime_megatron.testing.random_model import small_config, write_random_model
 
@@ -28,7 +31,19 @@ if TYPE_CHECKING:
 
 _STEPS = 2
 _SETTINGS = {"prime": ["reward_model.update=after", "reward_model.lr=1e-3", "algorithm.filter_truncated=false"]}
-_ENGINE_KEYS = {"tensor_parallel", "gpu_memory_utilization", "max_sequences", "enforce_eager"}
+_ENGINE_KEYS = {
+    "tensor_parallel",
+    "gpu_memory_utilization",
+    "max_sequences",
+    "enforce_eager",
+    "kv_cache_dtype",
+    "custom_all_reduce",
+    "vllm_options",
+}
+_CACHE_BLOCK_TOKENS = 32  # the larger of vLLM's defaults for a GPU and a CPU
+_OWN_PROMPT_TOKENS = 8
+# A sum of two numbers is the same in either order, so two experts a token would hide a sum that has no fixed one.
+_EXPERTS, _EXPERTS_PER_TOKEN = 8, 4
 
 
 def has_experts(config: Config) -> bool:
@@ -56,16 +71,21 @@ def runs(config: Config | None, ranks: int) -> dict[str, list[str]]:
     }
 
 
+def expert_run(ranks: int) -> list[str]:
+    """The overrides for a model with experts, when there is no config."""
+    return ["rollout.router_replay=true", f"parallel.expert={2 if ranks % 2 == 0 else 1}"]
+
+
 def steps_with_vllm(config: Config | None, overrides: list[str], device: torch.device, heartbeat: Heartbeat) -> Finding:
     """vLLM starts once in a process. Without a config it is split over two ranks, where there are two."""
-    from prime_megatron.rollout.engines import choose_engine
-
     if choose_engine(config.rollout.engine if config else "auto", device) != "vllm":
         return Finding("skipped", "the embedded engine generates here")
     ranks = dist.get_world_size()
     algorithm, layout = next(iter(runs(config, ranks).items()))
     own = [f"rollout.tensor_parallel={2 if ranks % 2 == 0 else 1}", "rollout.gpu_memory_utilization=0.2"]
-    engine = [_override(config, "rollout", _ENGINE_KEYS)] if config else own
+    engine = _engine_overrides(config) if config else own
+    if config and config.rollout.ranks:  # these ranks only train, and need not divide into such engines
+        engine.append(f"rollout.tensor_parallel={math.gcd(config.rollout.tensor_parallel, ranks)}")
     return steps(algorithm, [*layout, *engine, *overrides, "rollout.engine=vllm"], heartbeat)
 
 
@@ -89,37 +109,71 @@ def serve_steps(config: Config, link: Link, heartbeat: Heartbeat) -> None:
 def steps(algorithm: str, overrides: list[str], heartbeat: Heartbeat, link: Link | None = None) -> Finding:
     from prime_megatron.trainer.context import Context
     from prime_megatron.trainer.generation import ColocatedGeneration
-    from prime_megatron.trainer.rl import MAX_LOGPROB_GAP, open_trainer
+    from prime_megatron.trainer.rl import open_trainer
 
     with (
         _task(algorithm, overrides, link.size if link else dist.get_world_size()) as config,
-        open_trainer(Context(config, heartbeat), link=link) as trainer,
+        open_trainer(Context(_without_gap_limit(config), heartbeat), link=link) as trainer,
     ):
         runtime = trainer.context.runtime
         records, position, sums = [], 0, [_checksum(trainer)]
         for step in range(1, _STEPS + 1):
-            position, metrics = trainer.step(step, position, _STEPS)
-            records.append(metrics)
+            result = trainer.step(step, position, _STEPS)
+            position = result.position
+            records.append(result.metrics)
             sums.append(_checksum(trainer))
+        with_vllm = choose_engine(config.rollout.engine, runtime.mesh.device) == "vllm"
+        limit = _gap_limit(config, runtime.dtype, with_vllm)
+        has_choices = trainer.policy.model.architecture.experts > 0 and config.rollout.router_replay
+        replays = has_choices and (not with_vllm or runtime.mesh.device.type == "cuda")  # on a CPU vLLM reports none
         engine = trainer.generation.engine if isinstance(trainer.generation, ColocatedGeneration) else None
-        engine_faults = engine.faults() if isinstance(engine, VllmEngine) else []
+        prompt_length = _cache_block_tokens(config) + _OWN_PROMPT_TOKENS
+        engine_faults = paused_response_faults(trainer, engine, prompt_length, limit, replays) if engine else []
+        engine_faults += engine.faults() if isinstance(engine, VllmEngine) else []
 
     replicas = gather(sums)
-    gap, limit = max(record["rollout/logprob_gap"] for record in records), MAX_LOGPROB_GAP[runtime.dtype]
+    gap = max(record["rollout/logprob_gap"] for record in records)
+    apart = f"after an update, the engine's log-probs are {gap:.2g} from the trainer's (limit {limit:g})"
     faults = {
         "an update was not finite": any(r["actor/skipped_updates"] or r.get("rm/skipped_updates") for r in records),
         "an update left the policy as it was": len(set(sums)) < len(sums),
         "the ranks' copies of the policy have drifted apart": any(other != sums for other in replicas),
-        f"after an update, the engine's log-probs are {gap:.2g} from the trainer's (limit {limit:g})": not gap <= limit,
+        apart + (_vllm_advice(config.rollout) if with_vllm else ""): not gap <= limit,
         "equal models gave PRIME a process reward": algorithm == "prime" and records[0]["reward/process"] != 0,
+        "router replay left out some tokens": replays and any(r["moe/replayed_fraction"] < 1 for r in records),
     }
     if found := [fault for fault, present in faults.items() if present] + engine_faults:
         raise RunError("; ".join(found))
     engines = f", {engine.replicas} engine(s)" if isinstance(engine, VllmEngine) else ""
     engines += f", {config.rollout.ranks} generating" if link else ""
+    also = (", a pause" if engine else "") + (", router replay" if replays else "")
     return Finding(
-        "ok", f"{_STEPS} steps on {runtime.mesh.describe()}{engines}; log-prob gap {gap:.1e} (limit {limit:g})"
+        "ok", f"{_STEPS} steps{also} on {runtime.mesh.describe()}{engines}; log-prob gap {gap:.1e} (limit {limit:g})"
     )
+
+
+def _without_gap_limit(config: Config) -> Config:
+    """The trainer would stop at the first gap, before the checks that can name its cause."""
+    return config.model_copy(update={"kernels": config.kernels.model_copy(update={"max_logprob_gap": math.inf})})
+
+
+def _gap_limit(config: Config, dtype: torch.dtype, with_vllm: bool) -> float:
+    from prime_megatron.trainer.rl import MAX_LOGPROB_GAP
+
+    rounds_cache = with_vllm and config.rollout.kv_cache_dtype == "fp8"
+    return config.kernels.max_logprob_gap or MAX_LOGPROB_GAP[torch.bfloat16 if rounds_cache else dtype]
+
+
+def _vllm_advice(rollout: RolloutConfig) -> str:
+    """A fault of the custom all-reduce inside a CUDA graph shows only in the log-probs."""
+    suspects = {
+        "rollout.custom_all_reduce=false": rollout.custom_all_reduce and rollout.tensor_parallel > 1,
+        "rollout.kv_cache_dtype=auto": rollout.kv_cache_dtype != "auto",
+        "no rollout.vllm_options": rollout.vllm_options,
+        "rollout.enforce_eager=true": not rollout.enforce_eager,
+    }
+    remedies = [remedy for remedy, applies in suspects.items() if applies]
+    return f": try {', or '.join(remedies)}" if remedies else ""
 
 
 @contextmanager
@@ -134,8 +188,10 @@ def _task(algorithm: str, overrides: list[str], ranks: int) -> Iterator[Config]:
             "qwen3_moe" if "router_replay" in config.rollout.model_fields_set else "qwen3",
             tensor=math.lcm(2, config.rollout.tensor_parallel, *(each.tensor * each.context for each in layouts)),
             pipeline=max(each.pipeline for each in layouts),
-            expert=math.lcm(*(each.expert for each in layouts)),
         )
+        if "num_experts" in shape:
+            experts = math.lcm(_EXPERTS, *(each.expert for each in layouts))
+            shape |= {"num_experts": experts, "num_experts_per_tok": _EXPERTS_PER_TOKEN}
         settings = [f"algorithm.name={algorithm}", "actor.lr=1e-3", *_SETTINGS.get(algorithm, []), *overrides]
         # The last update has one prompt, which leaves some ranks of a large job without a response.
         prompts = max(4, ranks)
@@ -145,12 +201,26 @@ def _task(algorithm: str, overrides: list[str], ranks: int) -> Iterator[Config]:
             scorer = write_random_model(folder / "scorer", shape, head="classifier" if kind == "step" else "language")
             settings.append(f"reward_model.path={scorer}")
         model = write_random_model(folder / "policy", shape)
-        yield write_task(folder, model, prompts=64, prompt_length=8, overrides=settings)
+        # Blocks that all prompts share are in vLLM's prefix cache when the weights change.
+        shared = 2 * _cache_block_tokens(config)
+        length = shared + _OWN_PROMPT_TOKENS
+        yield write_task(folder, model, prompts=64, prompt_length=length, shared_length=shared, overrides=settings)
+
+
+def _cache_block_tokens(config: Config) -> int:
+    chosen = config.rollout.vllm_options.get("block_size")
+    return max(chosen, _CACHE_BLOCK_TOKENS) if isinstance(chosen, int) else _CACHE_BLOCK_TOKENS
 
 
 def _linked_overrides(config: Config) -> list[str]:
     """Without staleness, so that the second step's log-probs show whether the new weights arrived."""
-    return [*runs(config, 0)[config.algorithm.name], _override(config, "rollout", {*_ENGINE_KEYS, "engine", "ranks"})]
+    roles = _override(config, "rollout", {"engine", "ranks"})
+    return [*runs(config, 0)[config.algorithm.name], *_engine_overrides(config), roles]
+
+
+def _engine_overrides(config: Config) -> list[str]:
+    """With the importance weights that an FP8 KV cache needs."""
+    return [_override(config, "rollout", _ENGINE_KEYS), _override(config, "actor", {"tis_imp_ratio_cap"})]
 
 
 def _override(config: Config, section: str, keys: set[str] | None) -> str:

@@ -16,10 +16,14 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
 """
 
 
-def write_task(folder: Path, model: Path, *, prompts: int, prompt_length: int, overrides: Sequence[str]) -> Config:
-    """Put the prompts, the reward function and a config in `folder`."""
+def write_task(
+    folder: Path, model: Path, *, prompts: int, prompt_length: int, overrides: Sequence[str], shared_length: int = 0
+) -> Config:
+    """Put the prompts, the reward function and a config in `folder`. The first `shared_length` tokens are all alike."""
     draw, words = random.Random(0), range(len(NAMED_TOKENS), Architecture.from_folder(model).vocab_size)
-    questions = (" ".join(map(str, draw.choices(words, k=prompt_length))) for _ in range(prompts))
+    shared = draw.choices(words, k=shared_length)
+    own = (draw.choices(words, k=prompt_length - shared_length) for _ in range(prompts))
+    questions = (" ".join(map(str, shared + tokens)) for tokens in own)
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"question": q, "answer": "0"}) + "\n" for q in questions))
     (folder / "reward.py").write_text(_REWARD)
     values = {

@@ -1,5 +1,6 @@
 import contextlib
 import io
+import json
 import os
 import re
 import tempfile
@@ -11,19 +12,24 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from prime_megatron.backend import layer_check
+from prime_megatron.backend import experts, layer_check
 from prime_megatron.backend.gpt import Runtime
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.startup import create_mesh
+from prime_megatron.config import load_config
 from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.world import join_world
 from prime_megatron.doctor import doctor, examination, folders, grading, machine, network, training
+from prime_megatron.doctor.responses import paused_response_faults
 from prime_megatron.errors import RunError
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.kernels.cpu import elementwise
 from prime_megatron.kernels.numba import elementwise as numba_elementwise
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine
+from prime_megatron.rollout.engines.embedded.batch import DecodeRow
+from prime_megatron.trainer.context import Context
+from prime_megatron.trainer.rl import open_trainer
 from tests.jobs import Forked
 from tests.ranks import on_ranks
 
@@ -60,7 +66,8 @@ def test_faults_are_named_and_hide_nothing_else(monkeypatch, capsys):
     assert found["torch"][1].startswith(torch.__version__.split("+")[0])
     assert "FileNotFoundError" in found["code sandbox"][1] and "\x1b" not in output
     assert "kernels.elementwise=torch" in found["kernels.elementwise"][1]
-    later = ["math verifier", "kernels.attention", "optimizer", "PRIME steps"]
+    later = ["math verifier", "kernels.attention", "optimizer", "PRIME steps", "PRIME steps with experts"]
+    assert "a pause, router replay" in found["PRIME steps with experts"][1]
     assert {found[name][0] for name in later} == {"ok"}
 
 
@@ -74,6 +81,79 @@ def test_an_engine_that_keeps_its_first_weights_is_found(monkeypatch):
     monkeypatch.setattr(EmbeddedEngine, "wake", stale)
     with pytest.raises(RunError, match="after an update, the engine's log-probs"):
         training.steps("prime", ["rollout.engine=embedded"], Heartbeat())
+
+
+def forget_log_probs(patch, start=DecodeRow.start):
+    def forgetful(request, seed, begun):
+        return start(request, seed, replace(begun, log_probs=[0.0] * len(begun.log_probs)))
+
+    patch.setattr(DecodeRow, "start", forgetful)
+
+
+def start_over(patch, submit=EmbeddedEngine.submit):
+    def anew(engine, request):
+        submit(engine, replace(request, begun=(), seeds=[7, 8]) if request.begun else request)
+
+    patch.setattr(EmbeddedEngine, "submit", anew)
+
+
+def with_experts_changed(change):
+    def plant(patch, response=DecodeRow.response.fget):
+        changed = property(lambda row: replace(response(row), experts=change(bytes(row.experts), row.finished)))
+        patch.setattr(DecodeRow, "response", changed)
+
+    return plant
+
+
+def ignore_replay(patch, route=experts.route):
+    patch.setattr(experts, "route", lambda *given: route(*given[:4]))
+
+
+def add_in_any_order(patch, forward=experts.MoELayer.forward):
+    def rounded_otherwise(layer, *given, **named):
+        output, bias = forward(layer, *given, **named)
+        return output * (1 + torch.finfo(output.dtype).eps * torch.randint_like(output, 2)), bias
+
+    patch.setattr(experts.MoELayer, "forward", rounded_otherwise)
+
+
+@on_a_cpu
+def test_faults_of_a_paused_engine_and_of_router_replay_are_named():
+    join_world()
+    planted = {
+        "across a pause": forget_log_probs,
+        "did not go on from its tokens": start_over,
+        "did not report the experts": with_experts_changed(lambda own, finished: own if finished else bytes(len(own))),
+        "not those of its tokens": with_experts_changed(lambda own, finished: own[8:] + own[:8] if finished else own),
+        "the trainer ignores": ignore_replay,
+        "no fixed order": add_in_any_order,
+    }
+    settings = [*training.expert_run(1), "rollout.engine=embedded", "model.dtype=bfloat16"]
+    with training._task("grpo", settings, 1) as config, open_trainer(Context(config)) as trainer:
+        assert trainer.policy.model.architecture.experts_per_token > 2
+
+        def faults():
+            return paused_response_faults(trainer, trainer.generation.engine, 40, 0.1, replays=True)
+
+        assert faults() == []
+        for message, plant in planted.items():
+            with pytest.MonkeyPatch.context() as patch:
+                plant(patch)
+                assert [message in fault for fault in faults()] == [True], message
+
+
+def test_the_configs_engine_settings_reach_vllm_with_prompts_longer_than_a_cache_block(monkeypatch):
+    own = {"kv_cache_dtype": "fp8", "custom_all_reduce": False, "vllm_options": {"block_size": 128}}
+    config = load_config("quickstart", [f"rollout={json.dumps(own)}", "actor.tis_imp_ratio_cap=2"])
+    join_world()
+    monkeypatch.setattr(training, "choose_engine", lambda *_: "vllm")
+    monkeypatch.setattr(training, "steps", lambda _, overrides, __: overrides)
+    colocated = training.steps_with_vllm(config, [], torch.device("cpu"), Heartbeat())
+    for overrides in (colocated, training._linked_overrides(config)):
+        with training._task("prime", overrides, 1) as task:
+            assert task.rollout.model_dump(include=set(own)) == own
+            rows = Path(task.data.train_files[0]).read_text().splitlines()
+            assert len({tuple(json.loads(row)["question"].split()[:256]) for row in rows}) == 1 < len(set(rows))
 
 
 @on_a_cpu
@@ -138,6 +218,7 @@ def two_ranks():
     assert found["all-reduce between nodes"][0] == "skipped"
     for name, layout in {"PRIME": "data 2", "PURE": "tensor 2", "DAPO": "pipeline 2"}.items():
         assert found[f"{name} steps"][0] == "ok" and layout in found[f"{name} steps"][1]
+    assert "experts over 2" in found["PRIME steps with experts"][1]
 
     for layout in ({}, {"tensor": 2}, {"pipeline": 2}):
         assert "matches" in compare_cpu_kernels(**layout)
