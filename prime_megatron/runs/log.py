@@ -1,7 +1,9 @@
 """The one object through which a run reports: to its folder, the terminal and the trackers."""
 
+import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 from prime_megatron.errors import RunError, writing
 from prime_megatron.runs import samples
@@ -9,7 +11,7 @@ from prime_megatron.runs.collapse import CollapseDetector
 from prime_megatron.runs.metrics import CHANGES_FILE, METRICS_FILE, OUTCOME_FILE, WARNINGS_FILE, Journal, to_record
 from prime_megatron.runs.progress import Display, Summary, format_duration
 from prime_megatron.runs.report import write_report
-from prime_megatron.runs.rollouts import drop_rollouts_after
+from prime_megatron.runs.rollouts import ROLLOUTS_FOLDER, drop_rollouts_after
 from prime_megatron.runs.trackers import TrackedRun, Trackers, require_trackers
 
 
@@ -20,6 +22,8 @@ class SilentLog:
     """At which this process began."""
     collapsed = False
     """Whether this process has warned of a collapse."""
+    reserved_bytes = 0
+    """The room that the next checkpoint needs, which dumps must leave free."""
 
     def say(self, *lines: str) -> None:
         pass
@@ -43,6 +47,9 @@ class SilentLog:
     def save_samples(self, step: int, groups: Sequence[samples.SampledGroup]) -> None:
         pass
 
+    def save_dump(self, step: int, write: Callable[[], None]) -> None:
+        """Call `write`, which adds a file to `rollouts/`, unless the disk is too full. No failure ends the run."""
+
     def close(self, outcome: str) -> None:
         """Print the closing summary, which opens with the sentence `outcome`, and write the report."""
 
@@ -55,6 +62,7 @@ class RunLog(SilentLog):
         self._folder, self._tracking, resume_step = run.folder, run.tracking, run.resume_step
         self.step = resume_step or 0
         self._total_steps = total_steps
+        self._failing: set[str] = set()
         self._metrics = Journal(self._folder / METRICS_FILE)
         self._warnings = Journal(self._folder / WARNINGS_FILE)
 
@@ -87,7 +95,8 @@ class RunLog(SilentLog):
 
     def warn(self, step: int, message: str, since: int | None = None) -> None:
         self._display.say(f"Warning at step {step}: {message}", style="yellow")
-        self._warnings.append({"step": step, "message": message} | ({} if since is None else {"since": since}))
+        with suppress(RunError):  # it has been printed, and is written with the next one or at the end
+            self._warnings.append({"step": step, "message": message} | ({} if since is None else {"since": since}))
 
     def changed(self, lines: Sequence[str]) -> None:
         self.say(*(f"Changed {line}" for line in lines))
@@ -102,7 +111,8 @@ class RunLog(SilentLog):
         record = to_record(step, metrics)
         if step <= self._recorded_step:  # A run that resumes at step 0 evaluates again.
             self._metrics.drop_after(step - 1)
-        self._metrics.append(record)
+        with self._side_record(step, "Its lines are written once there is room."):
+            self._metrics.append(record)
         self._recorded_step = step
         self._summary.add(record)
         self._display.show_step(record)
@@ -117,7 +127,28 @@ class RunLog(SilentLog):
 
     def save_samples(self, step: int, groups: Sequence[samples.SampledGroup]) -> None:
         if groups:
-            samples.save_samples(self._folder, step, groups)
+            with self._side_record(step, "Samples are left out until there is room."):
+                samples.save_samples(self._folder, step, groups)
+
+    def save_dump(self, step: int, write: Callable[[], None]) -> None:
+        with self._side_record(step, "Dumps are left out until there is room."):
+            with writing(self._folder):
+                free = shutil.disk_usage(self._folder).free
+            if free < self.reserved_bytes:
+                raise RunError(f"The disk of {self._folder / ROLLOUTS_FOLDER} has too little room for a checkpoint.")
+            write()
+
+    @contextmanager
+    def _side_record(self, step: int, consequence: str) -> Iterator[None]:
+        """Turn a failed write into a warning, which is not repeated until a write of that kind has succeeded."""
+        try:
+            yield
+        except RunError as error:
+            if consequence not in self._failing:
+                self._failing.add(consequence)
+                self.warn(step, f"{error} Training goes on. {consequence} Make room before the next checkpoint.")
+        else:
+            self._failing.discard(consequence)
 
     def close(self, outcome: str) -> None:
         self._display.close()
@@ -125,10 +156,12 @@ class RunLog(SilentLog):
         self.say(outcome)
         self.say(f"Trained {self._summary.step} of {self._total_steps} steps in {elapsed}.")
         self.say(*self._summary.held_out_lines())
-        try:
-            self._trackers.close()
-        except RunError as error:  # A tracker failed, and the disk has no room for the warning either.
-            self.say(str(error))
+        self._trackers.close()
+        for journal in (self._metrics, self._warnings):
+            try:
+                journal.flush()
+            except RunError as error:
+                self._display.say(f"Warning: its last lines are lost. {error}", style="yellow")
 
         report = self._folder / "report.html"
         try:

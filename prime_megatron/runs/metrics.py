@@ -36,17 +36,24 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._unwritten = b""
 
     def __iter__(self) -> Iterator[Record]:
         """The whole records. A missing file has none, and a torn or damaged line is not one."""
         return (record for record, _ in self._scan())
 
     def append(self, record: Record) -> None:
-        """Add a record, which is on the disk when this returns."""
-        line = json.dumps(record, allow_nan=False) + "\n"
-        with writing(self.path), self.path.open("ab") as file:
-            file.write(line.encode())
-            file.flush()
+        """Add a record, which is on the disk when this returns. If that fails, the next call writes it too."""
+        self._unwritten += json.dumps(record, allow_nan=False).encode() + b"\n"
+        self.flush()
+
+    def flush(self) -> None:
+        """Write the records that earlier calls could not. A short write goes on where it ended."""
+        if not self._unwritten:
+            return
+        with writing(self.path), self.path.open("ab", buffering=0) as file:
+            while self._unwritten:
+                self._unwritten = self._unwritten[file.write(self._unwritten) :]
             os.fsync(file.fileno())
 
     def drop_after(self, step: int) -> None:

@@ -104,7 +104,8 @@ class Display:
 
     def say(self, message: str, style: str = "") -> None:
         encoding = self._console.encoding
-        self._console.print(Text(printable(message).encode(encoding, "backslashreplace").decode(encoding), style))
+        with suppress(OSError):  # the log is on a full disk, which is no reason to lose the training
+            self._console.print(Text(printable(message).encode(encoding, "backslashreplace").decode(encoding), style))
 
     def phase(self, name: str) -> None:
         self._bar.update(self._task, description=printable(name))
