@@ -87,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     data.add_argument("files", nargs="+", metavar="FILE", help="a file, folder, glob or hub dataset")
     data.add_argument("--json", action="store_true", help="print the counts and the first rows as JSON")
     data.add_argument("--config", help="take column names, limits and the tokenizer from this config")
+    data.add_argument("--sft", action="store_true", help="show what `sft` trains on; needs --config")
 
     export = command("export", "write a checkpoint's weights in Hugging Face format", False)
     export.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="a run's folder, or one checkpoint's")

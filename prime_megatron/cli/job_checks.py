@@ -18,6 +18,7 @@ from prime_megatron.plan import memory_problem
 from prime_megatron.plan.shapes import SHAPES
 from prime_megatron.runs.checkpoints import Checkpoints
 from prime_megatron.runs.folder import RunFolder
+from prime_megatron.trainer.inputs.identity import with_contents
 from prime_megatron.trainer.inputs.models import fetch_checked_model
 from prime_megatron.trainer.inputs.prm import PrmInputs, ScoreInputs
 from prime_megatron.trainer.inputs.rl import EvalInputs, Inputs
@@ -102,10 +103,11 @@ def _load_inputs(config: Config, command: str) -> list[str]:
         return []
     inputs = (Inputs if command == "train" else SftInputs if command == "sft" else PrmInputs).load(config)
     RunFolder(config.run.dir).check_nothing_is_lost(config.model_paths)
+    identity = with_contents(inputs.identity, inputs.config)
     if manifest := Checkpoints(config.run.dir).newest(lambda _: None):
-        check_continues(manifest, inputs.config, inputs.identity)
+        check_continues(manifest, inputs.config, identity)
     elif config.run.start_from:
-        branch_point(inputs.config, inputs.identity)
+        branch_point(inputs.config, identity)
     return [f"Warning: {warning}" for warning in inputs.warnings]
 
 

@@ -19,7 +19,7 @@ _CODE = ["reward.test_*", "reward.script_*", "reward.code_*", "reward.all_or_not
 _SANDBOX = ["reward.sandbox", "reward.max_threads", "reward.*_limit_mb"]
 _VLLM_OWN = ("tensor_parallel", "gpu_memory_utilization", "enforce_eager", "kv_cache_dtype", "custom_all_reduce")
 _VLLM = [*(f"rollout.{key}" for key in _VLLM_OWN), "rollout.vllm_*"]
-_ENVIRONMENT = [f"rollout.{key}" for key in ("max_turns", "tool_format", "*reply_*", "environment_*")]
+_ENVIRONMENT = [f"rollout.{key}" for key in ("tool_format", "*reply_*", "environment_*")]
 
 
 def unused_key_warnings(
@@ -50,7 +50,9 @@ def supervised_warnings(config: Config, command: str) -> list[str]:
     return [f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect: {reason}."] if keys else []
 
 
-def is_used(config: Config, key: str) -> bool:
+def is_used(config: Config, key: str, command: str = "train") -> bool:
+    if command != "train":
+        return True
     return not any(fnmatch(key, each) for _, patterns in _unused(config, "vllm") for each in patterns)
 
 
@@ -124,8 +126,9 @@ def _unused(
         (not has_code, "no row is a code problem", ["data.code_instruction"]),
         (not config.data.chat_template, "data.chat_template is false", ["data.template_options*"]),
         (config.data.prompt_template, "data.prompt_template is set", ["data.template_options*"]),
-        (not config.data.val_files, "there are no data.val_files", ["eval.*", "run.eval_*", "*keep_best"]),
+        (not config.data.val_files, "there are no data.val_files", ["eval.*", "run.eval_*", "data.drop_held_out"]),
         (rollout.max_turns == 1, "rollout.max_turns is 1", ["rollout.environment"]),
+        (not rollout.environment and rollout.max_turns > 1, "no environment replies", ["rollout.max_turns"]),
         (not rollout.has_environment, "no environment replies", _ENVIRONMENT),
         (not rollout.has_python_tool, "the environment is not python", ["rollout.tool_format", "rollout.max_reply_*"]),
         (not config.lora.rank, "lora.rank is 0", ["lora.alpha"]),

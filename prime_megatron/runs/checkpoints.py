@@ -4,8 +4,8 @@ import json
 import re
 import shutil
 import zlib
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -51,6 +51,8 @@ class Manifest:
     """Sampled so far. Version 0.1.0 did not count them."""
     data_start_step: int = 0
     """The step after which `position` started from 0: later than 0 in a branch with other data."""
+    contents: dict[str, str] = field(default_factory=dict)
+    """Fingerprints of the data files and of the user's code, by config key. Versions up to 0.2.0 wrote none."""
 
 
 class Checkpoints:
@@ -98,8 +100,8 @@ class Checkpoints:
                 shutil.rmtree(aside, ignore_errors=True)
                 self.path(step).rename(aside)
 
-    def commit(self, manifest: Manifest, keep: int, keep_every_steps: int = 0) -> None:
-        """Make the partial folder a checkpoint. Only then do older ones go."""
+    def commit(self, manifest: Manifest, keep: int, keep_every_steps: int = 0, best: Collection[int] = ()) -> None:
+        """Make the partial folder a checkpoint. Only then do older ones go, except those of the `best` steps."""
         files = sorted(path for path in self.partial.rglob("*") if path.is_file())
         sizes = {path.relative_to(self.partial).as_posix(): path.stat().st_size for path in files}
         # The tensors' records have checksums of their own.
@@ -111,7 +113,7 @@ class Checkpoints:
         self.partial.rename(self.path(manifest.step))
         sync(self.root)
         for step in self.steps()[keep:]:
-            if keep_every_steps and step % keep_every_steps == 0:
+            if step in best or (keep_every_steps and step % keep_every_steps == 0):
                 continue
             shutil.rmtree(self.path(step).rename(self.root / "removing"))  # never half there under its own name
 

@@ -38,10 +38,10 @@ class Checkpointer:
 
     def restore(self, manifest: Manifest, checkpoint: Path) -> None:
         for name, learner in self._learners.items():
-            if name not in manifest.learners:  # in a branch under another algorithm
-                self._context.log.warn(
-                    manifest.step, f"{checkpoint} has no {name}, which starts from its first weights."
-                )
+            if name not in manifest.learners:  # in a branch under another algorithm, or with another reward model
+                if not (checkpoint / name).exists():
+                    message = f"{checkpoint} has no {name}, which starts from its first weights."
+                    self._context.log.warn(manifest.step, message)
                 continue
             with self._context.offloader.phase("checkpoint", name):
                 load_learner(learner, checkpoint / name)
@@ -109,4 +109,5 @@ class Checkpointer:
             version=__version__,
             responses=progress.responses,
             data_start_step=progress.data_start_step,
+            contents=self._identity.contents,
         )

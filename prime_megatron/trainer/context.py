@@ -45,12 +45,12 @@ class StepResult(NamedTuple):
     position: int
     """How many rows of the data stream are used up."""
     metrics: dict[str, float]
-    stop_reason: str | None = None
-    """Why further steps would be useless, the same on every rank. The loop saves the run, and ends it with this."""
 
 
 class Trainer(ABC):
     learners: Learners
+    stop_reason: str | None = None
+    """Set by a step, alike on every rank, when more would be useless. The loop saves the run, and ends it with this."""
 
     @abstractmethod
     def step(self, step: int, position: int, total_steps: float) -> StepResult:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from prime_megatron.config import Config, dump_config
@@ -18,7 +19,7 @@ from prime_megatron.runs.trackers import TrackedRun
 from prime_megatron.support.text import printable
 from prime_megatron.trainer.checkpointer import Checkpointer
 from prime_megatron.trainer.context import Context, Trainer
-from prime_megatron.trainer.inputs.identity import Identity
+from prime_megatron.trainer.inputs.identity import Identity, with_contents
 from prime_megatron.trainer.progress import Progress
 from prime_megatron.trainer.resuming import branch_point, carried_groups, check_continues, newest_checkpoint
 
@@ -35,6 +36,8 @@ def run(
     context.stop_requested = lambda: supervision.stop.signalled or (leads and folder.stop_file.exists())
     for key, fingerprint in identity.fingerprints.items():
         require_agreement(f"contents of {key}", fingerprint)
+    contents = with_contents(identity, config).contents if leads else {}
+    identity = replace(identity, contents=gather(contents)[0])
 
     with ExitStack() as held:
         notices: list[str] = []
@@ -113,9 +116,7 @@ def _train(
         while not progress.done:
             started = time.perf_counter()
             context.offloader.take_times()
-            progress.position, metrics, stop_reason = trainer.step(
-                progress.step + 1, progress.position, progress.total_steps
-            )
+            progress.position, metrics = trainer.step(progress.step + 1, progress.position, progress.total_steps)
             progress.step += 1
             metrics |= context.offloader.take_times() | {"time/step": time.perf_counter() - started}
             if "rollout/responses" in metrics:
@@ -126,9 +127,9 @@ def _train(
             _record(context, progress, trainer, checkpointer)
 
             context.heartbeat.beat("between steps")
-            if stop_reason and not progress.done:
+            if trainer.stop_reason and not progress.done:
                 _save_and_export(context, folder, progress, trainer, checkpointer)
-                raise RunError(f"Stopped after step {progress.step}, and saved. {stop_reason}")
+                raise RunError(f"Stopped after step {progress.step}, and saved. {trainer.stop_reason}")
             collapsed = context.log.collapsed and context.config.run.stop_on_collapse
             own = collapsed or context.stop_requested(), checkpointer.is_due(progress.step)
             stops, saves = zip(*gather(own), strict=True)

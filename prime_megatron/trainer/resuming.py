@@ -2,15 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from fnmatch import fnmatch
 from pathlib import Path
 
 import torch.distributed as dist
 
-from prime_megatron import __version__
 from prime_megatron.config import Config
-from prime_megatron.config.data import DataConfig
-from prime_megatron.config.loading import by_dotted_key, config_keys
+from prime_megatron.config.loading import by_dotted_key
 from prime_megatron.config.unused import is_used
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.world import gather
@@ -18,7 +15,6 @@ from prime_megatron.errors import UserError
 from prime_megatron.rollout.carry import oldest_position
 from prime_megatron.runs.checkpoints import (
     CARRIED,
-    MANIFEST,
     Checkpoints,
     Damaged,
     Manifest,
@@ -26,52 +22,18 @@ from prime_megatron.runs.checkpoints import (
     read_manifest,
 )
 from prime_megatron.runs.integrity import find_damage
+from prime_megatron.trainer.changes import (
+    CARRY_KEYS,
+    FIXED_KEYS,
+    READING_KEYS,
+    changed_settings,
+    edited_files,
+    matching,
+    real_changes,
+)
 from prime_megatron.trainer.inputs.identity import Identity
 
-# Changing one of these would make the rest of the run another experiment.
-FIXED_KEYS = (
-    "run.seed",
-    "rollout.n",
-    "model.config_overrides.rope*",
-    "lora.*",
-    "data.shuffle",
-    "data.weights",
-    "algorithm.*",
-    "actor.loss",
-    "actor.loss_agg_mode",
-    "actor.clip_ratio*",
-    "actor.cispo_ratio_cap",
-    "reward_model.function",
-    "reward_model.update",
-    "reward_model.loss_type",
-    "reward_model.beta_train",
-    "reward_model.prime_*",
-    "reward_model.credit_assignment",
-    "prm_training.head_steps",
-)
-# Carried groups were drawn, generated and graded under these.
-CARRY_KEYS = (
-    "run.seed",
-    "data.*",
-    "rollout.n",
-    "rollout.temperature",
-    "rollout.top_*",
-    "rollout.stop",
-    "rollout.router_replay",
-    "rollout.environment",
-    "rollout.max_turns",
-    "rollout.tool_format",
-    "rollout.*reply_*",
-    "rollout.ignore_eos",
-    "rollout.max_staleness",
-    "algorithm.*filter*",
-    "algorithm.accuracy_*",
-    "algorithm.oversample_factor",
-    "reward.function",
-    "reward.kwargs*",
-    "reward.wrong_score",
-    "reward.all_or_nothing",
-)
+TRAIN_FILES = "data.train_files"
 
 
 def newest_checkpoint(checkpoints: Checkpoints, warn: Callable[[str], None], heartbeat: Heartbeat) -> Manifest | None:
@@ -93,14 +55,16 @@ def check_continues(manifest: Manifest, config: Config, identity: Identity) -> l
         raise UserError(
             f"{config.run.dir} holds a run of `{manifest.command}`; choose another run.dir for `{identity.command}`"
         )
-    now, changes = dict(by_dotted_key(config.model_dump(mode="json"))), _changes(manifest, config)
-    fixed = [key for key in changes if any(fnmatch(key, pattern) for pattern in FIXED_KEYS)]
-    refused = [changes[key] for key in fixed if identity.command != "train" or is_used(config, key)]
+    now, changes = dict(by_dotted_key(config.model_dump(mode="json"))), changed_settings(manifest, config)
+    fixed = matching(changes, FIXED_KEYS)
+    if not manifest.contents and not manifest.config["algorithm"].get("outcome"):  # its default has changed since
+        fixed = [key for key in fixed if key != "algorithm.outcome"]
+    refused = [changes[key] for key in fixed if is_used(config, key, identity.command)]
     for key in sorted(manifest.identity.keys() | identity.fingerprints.keys()):
         if manifest.identity.get(key) == identity.fingerprints.get(key):
             continue
-        if key == "data.train_files" and key not in changes and _only_read_differently(manifest, config, identity):
-            changes[key] = f"{key}: the files are the same, but version {manifest.version} read some rows differently"
+        if key == TRAIN_FILES and _only_read_differently(manifest, changes, identity):
+            changes[key] = f"{key}: the rows are the same, but version {manifest.version} read some of them differently"
         else:
             refused.append(changes.get(key, f"{key}: {now.get(key)!r}") + " (the contents differ)")
     if refused:
@@ -110,7 +74,7 @@ def check_continues(manifest: Manifest, config: Config, identity: Identity) -> l
             + "\nRestore them to continue it. To go on from its checkpoint with these settings, choose another run.dir "
             f"and set run.start_from={config.run.dir}."
         )
-    return [line for key, line in changes.items() if key != "run.dir"]
+    return _lines(changes, manifest, config, identity)
 
 
 def branch_point(
@@ -133,16 +97,23 @@ def branch_point(
             f"run.start_from: {path} was trained from {manifest.config['model']['path']}, which is its reference and "
             f"has other weights than model.path ({config.model.path})"
         )
-    changed = _changes(manifest, config)
+    changed = changed_settings(manifest, config)
     if other := [line for key, line in changed.items() if key.startswith("lora.") and is_used(config, key)]:
         raise UserError(
             f"run.start_from: {path} was trained with other LoRA settings ({'; '.join(other)}). Export it, and name "
             "the export in model.path"
         )
-    if "data.train_files" not in same or "data.weights" in changed:
+    same_rows = TRAIN_FILES in same or _only_read_differently(manifest, changed, identity)
+    if not same_rows or "data.weights" in changed:
         manifest = replace(manifest, position=0, data_start_step=manifest.step)
         changes.append("the data, which is drawn from its start")
-    return manifest, path, [line for key, line in changed.items() if key not in ("run.dir", "run.start_from")] + changes
+    other_start = manifest.identity.get("reward_model.path") != identity.fingerprints.get("reward_model.path")
+    if other_start and "reward_model" in manifest.learners and config.reward_model_kind == "implicit":
+        learners = {name: state for name, state in manifest.learners.items() if name != "reward_model"}
+        manifest = replace(manifest, learners=learners)
+        source = config.reward_model.path or config.model.path
+        changes.append(f"the reward model, which starts from {source} and not from the checkpoint")
+    return manifest, path, _lines(changed, manifest, config, identity) + changes
 
 
 def carried_groups(
@@ -152,11 +123,13 @@ def carried_groups(
     if not (checkpoint / CARRIED).exists() or manifest.data_start_step == manifest.step:
         return manifest, b""
     carried = (checkpoint / CARRIED).read_bytes()
-    changed = _changes(manifest, config).keys() - {"data.train_files", "data.val_files"}
+    changed = real_changes(manifest, config, identity)
+    if not manifest.contents:  # which cannot tell whether they have only moved
+        changed -= {TRAIN_FILES, "data.val_files"}
     changed |= {key for key, fingerprint in identity.fingerprints.items() if manifest.identity.get(key) != fingerprint}
     # Work that was done ahead includes groups that failed the filter, with their tokens only if they were to be dumped.
     patterns = [*CARRY_KEYS, *["tracking.dump_rollouts"] * bool(manifest.config["rollout"]["ranks"])]
-    if keys := sorted(key for key in changed if any(fnmatch(key, pattern) for pattern in patterns)):
+    if keys := sorted(matching(changed, patterns)):
         warn(f"The groups that the checkpoint carries are generated again, because of {', '.join(keys)}.")
         return replace(manifest, position=oldest_position(carried)), b""
     return manifest, carried
@@ -169,23 +142,17 @@ def _damage(path: Path, heartbeat: Heartbeat) -> str | None:
     )
 
 
-def _changes(manifest: Manifest, config: Config) -> dict[str, str]:
-    now, fields = dict(by_dotted_key(config.model_dump(mode="json"))), dict(config_keys())
-    # A key that the checkpoint's version did not have was at its default.
-    before = {key: fields[key].get_default(call_default_factory=True) if key in fields else None for key in now} | dict(
-        by_dotted_key(manifest.config)
-    )
-    if (before["algorithm.outcome"] or config.default_outcome) == config.outcome:
-        before["algorithm.outcome"] = now["algorithm.outcome"]
-    now = {key: None for key in before if key.startswith("model.config_overrides.")} | now  # one that is dropped
-    return {key: f"{key}: {before[key]!r} -> {now[key]!r}" for key in now if before[key] != now[key]}
+def _lines(changes: dict[str, str], manifest: Manifest, config: Config, identity: Identity) -> list[str]:
+    """The changed settings, and the files that were edited under the same name."""
+    now = dict(by_dotted_key(config.model_dump(mode="json")))
+    edits = {key: f"{key}: the contents of {now[key]!r} were edited" for key in edited_files(manifest, identity)}
+    return [line for key, line in (edits | changes).items() if key not in ("run.dir", "run.start_from")]
 
 
-def _only_read_differently(manifest: Manifest, config: Config, identity: Identity) -> bool:
+def _only_read_differently(manifest: Manifest, changes: dict[str, str], identity: Identity) -> bool:
     """The data's fingerprint is of the rows as they are understood, which a newer version may have corrected."""
-    if manifest.version == __version__ or not identity.data_files:
+    if matching(changes, READING_KEYS):
         return False
-    saved = (Checkpoints(config.run.dir).path(manifest.step) / MANIFEST).stat().st_mtime
-    before = DataConfig.model_validate({key: manifest.config["data"][key] for key in ("columns", "drop_duplicates")})
-    same_options = (before.columns, before.drop_duplicates) == (config.data.columns, config.data.drop_duplicates)
-    return same_options and all(file.stat().st_mtime < saved for file in identity.data_files)
+    if stored := manifest.contents.get(TRAIN_FILES):
+        return stored == identity.contents.get(TRAIN_FILES)
+    return manifest.identity.get(TRAIN_FILES) in identity.earlier_data()

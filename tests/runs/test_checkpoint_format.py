@@ -102,15 +102,12 @@ def test_export_refuses_a_mistake(source, out, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_rows_that_are_now_read_differently_do_not_strand_it():
-    """As if this version understood a row of the same file in another way."""
-    manifest = json.loads((CHECKPOINT / "checkpoint.json").read_text())
-    manifest["identity"]["data.train_files"] = "0" * 16
-    (CHECKPOINT / "checkpoint.json").write_text(json.dumps(manifest))
-    os.utime("train.jsonl", (2**32, 2**32))
-    assert "the contents differ" in Forked("train", "config.yaml").wait(2).text
+def test_rows_that_differ_are_refused_however_old_their_file_looks_and_a_branch_goes_on():
+    Path("train.jsonl").write_text(Path("train.jsonl").read_text().replace('"1"', '"2"'))
     os.utime("train.jsonl", (0, 0))
-    assert "version 0.1.0 read some rows differently" in Forked("train", "config.yaml").wait().text
+    assert "the contents differ" in Forked("train", "config.yaml").wait(2).text
+    job = Forked("train", "config.yaml", "run={dir: branch, start_from: run, total_steps: 3}").wait()
+    assert "Continuing from the checkpoint of step 2 of run" in job.text
 
 
 class MakesAFolder:

@@ -9,8 +9,9 @@ from prime_megatron.errors import UserError
 from prime_megatron.runs import folder
 from prime_megatron.runs.checkpoints import Manifest
 from prime_megatron.runs.folder import RunFolder
+from prime_megatron.trainer.changes import CARRY_KEYS, FIXED_KEYS, MEASURE_KEYS, READING_KEYS
 from prime_megatron.trainer.inputs.identity import Identity
-from prime_megatron.trainer.resuming import FIXED_KEYS, check_continues
+from prime_megatron.trainer.resuming import check_continues
 
 IDENTITY = {"model.path": "m", "data.train_files": "d"}
 
@@ -43,9 +44,10 @@ def test_a_run_dir_that_is_a_file_is_a_mistake(tmp_path):
         RunFolder(tmp_path / "file").lock(pytest.fail)
 
 
-def test_every_fixed_key_exists():
+def test_every_listed_key_exists():
     keys = [*(key for key, _ in config_keys()), "model.config_overrides.rope_scaling"]  # a mapping's own key
-    assert [pattern for pattern in FIXED_KEYS if not matching(keys, pattern)] == []
+    patterns = [*FIXED_KEYS, *CARRY_KEYS, *MEASURE_KEYS, *READING_KEYS]
+    assert [pattern for pattern in patterns if not matching(keys, pattern)] == []
 
 
 def test_harmless_changes_are_listed(configure):
