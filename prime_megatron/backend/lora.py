@@ -15,7 +15,8 @@ from prime_megatron.backend.gathering import gather_tensors
 from prime_megatron.backend.mesh import Mesh
 from prime_megatron.backend.model import Model
 from prime_megatron.backend.shards import Shard, fused_shards
-from prime_megatron.models.adapters import merged, write_adapter
+from prime_megatron.models.adapters import write_adapter
+from prime_megatron.models.rounding import column_noise, merged, row_noise
 from prime_megatron.models.tensors import Adapter, LayerModule, adapted_modules, adapter_specs
 
 
@@ -23,6 +24,9 @@ class Factors(nn.Module):
     """For one of Megatron's linears. Each projection that it fuses has its own pair, as in PEFT."""
 
     part_of_row: Tensor
+    row_noise: Tensor
+    column_noise: Tensor
+    """Both for merging in bfloat16."""
 
     def __init__(self, weight: Tensor, module: LayerModule, adapter: Adapter, mesh: Mesh) -> None:
         super().__init__()
@@ -31,6 +35,8 @@ class Factors(nn.Module):
         self.a = nn.Parameter(weight.new_zeros(parts * adapter.rank, inputs))
         self.b = nn.Parameter(weight.new_zeros(outputs, adapter.rank))
         self.register_buffer("part_of_row", weight.new_zeros(outputs, parts, 1))
+        self.register_buffer("row_noise", weight.new_zeros(outputs, dtype=torch.int32))
+        self.register_buffer("column_noise", weight.new_zeros(inputs, dtype=torch.int32))
         # The factor that is not split sees a part of the tokens, so Megatron has to sum its gradient over the ranks.
         (self.a if splits_outputs else self.b).sequence_parallel = mesh.sequence_parallel  # type: ignore[attr-defined]
         # Only [tokens, rank] crosses ranks.
@@ -75,6 +81,7 @@ class LoraModel(Model):
         self.specs, self.shards = adapter_specs(self.architecture, adapter.rank), []
         self._factors_of: dict[nn.Module, Factors] = {}
         by_name = {spec.name: spec for spec in self.specs}
+        base_shards = {shard.spec.name: shard for shard in base.shards}
         for layer in self.trunk.decoder.layers:
             for name, module in adapted_modules(self.architecture).items():
                 linear = layer.get_submodule(name)
@@ -89,12 +96,14 @@ class LoraModel(Model):
                 for number, shard in enumerate(b_shards):
                     shard.view(factors.part_of_row)[:, :, number] = 1
                     self.shards.append(shard)
+                for part in parts:
+                    _draw_noise(factors, base_shards[f"{part}.weight"])
 
     def own_parameters(self) -> list[nn.Parameter]:
         return list(self.module.factors.parameters())
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:  # type: ignore[override]
-        """Merged."""
+        """The base's weights with the adapter merged into them."""
         factors_of = {linear.weight: factors for linear, factors in self._factors_of.items()}
         last: dict[nn.Parameter, Tensor] = {}  # a fused weight is asked for once for each of its parts
 
@@ -104,7 +113,8 @@ class LoraModel(Model):
                 return weight.detach()
             if weight not in last:
                 last.clear()
-                last[weight] = merged(weight, factors.a, factors.wide_b, factors.scale)
+                noise = factors.row_noise, factors.column_noise
+                last[weight] = merged(weight, factors.a, factors.wide_b, factors.scale, *noise)
             return last[weight]
 
         return self.base.tensors(source)
@@ -132,6 +142,13 @@ def _first_values(shard: Shard, seed: str) -> Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{shard.spec.name}".encode()))
     bound = shard.spec.shape[1] ** -0.5
     return torch.empty(shard.spec.shape).uniform_(-bound, bound, generator=generator)[shard.block].contiguous()
+
+
+def _draw_noise(factors: Factors, weight: Shard) -> None:
+    """Fill in the noise for one projection. It is drawn whole, so that the layout does not matter."""
+    (height, width), (rows, columns) = weight.spec.shape, weight.block
+    weight.write(factors.row_noise, row_noise(weight.spec.name, height)[rows])
+    factors.column_noise.copy_(column_noise(width)[columns])
 
 
 def _requiring_gradient(_: nn.Module, __: tuple, output: Tensor) -> Tensor:

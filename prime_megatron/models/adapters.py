@@ -1,6 +1,7 @@
-"""LoRA adapters in files: merged into their base, and as PEFT loads them."""
+"""Writing a run's LoRA adapter as PEFT loads it."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,23 +11,19 @@ from torch import Tensor
 
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.files import write_safetensors
+from prime_megatron.models.hub import ADAPTER_CONFIG, BASE_CONFIG
+from prime_megatron.models.peft import PEFT_PREFIX
 from prime_megatron.models.tensors import Adapter, adapted_modules, adapter_specs
 from prime_megatron.support.files import replacing, sync
 
 ADAPTER_FOLDER = "adapter"
 """Within the merged model's folder. Beside its config.json, transformers would apply the adapter a second time."""
-_PEFT_PREFIX = "base_model.model."
-
-
-def merged(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """Rounded once."""
-    return torch.addmm(weight.float(), b.float(), a.float(), alpha=scale).to(weight.dtype)
 
 
 def write_adapter(
     model_folder: Path, adapter: Adapter, shape: Architecture, tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype
 ) -> None:
-    """`tensors` follow `adapter_specs`."""
+    """Add the adapter to its merged model's folder. `tensors` follow `adapter_specs`."""
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -35,10 +32,11 @@ def write_adapter(
         "lora_alpha": adapter.alpha,
         "target_modules": [part.split(".")[-1] for each in adapted_modules(shape).values() for part in each.parts],
     }
-    specs = [replace(spec, name=_PEFT_PREFIX + spec.name) for spec in adapter_specs(shape, adapter.rank)]
+    specs = [replace(spec, name=PEFT_PREFIX + spec.name) for spec in adapter_specs(shape, adapter.rank)]
     with replacing(model_folder / ADAPTER_FOLDER) as partial:
         partial.mkdir()
-        (partial / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+        shutil.copyfile(model_folder / "config.json", partial / BASE_CONFIG)
+        (partial / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         path = partial / "adapter_model.safetensors"
-        write_safetensors(path, specs, ((_PEFT_PREFIX + name, tensor) for name, tensor in tensors), dtype)
+        write_safetensors(path, specs, ((PEFT_PREFIX + name, tensor) for name, tensor in tensors), dtype)
         sync(path)

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture, read_model_config
 from prime_megatron.models.families import FAMILIES
-from prime_megatron.models.hub import SMALL_FILES, check_weight_files, weight_files
+from prime_megatron.models.hub import SMALL_FILES, adapter_folders, check_weight_files, weight_files
+from prime_megatron.models.peft import with_adapter
+from prime_megatron.models.stored import WHOLE, Block, StoredTensor, open_tensors, unstack_experts
 from prime_megatron.models.tensors import EMBEDDING, LM_HEAD, Head, TensorSpec, tensor_specs
 from prime_megatron.support.files import replacing, sync
 
@@ -23,44 +24,43 @@ MAX_FILE_BYTES = 5 * 10**9
 
 # A language model; a step PRM; or either, as the start of a step PRM.
 ModelUse = Literal["language", "prm", "new_prm"]
+VALUE_HEAD = "v_head.summary.weight"
+_SCORE_HEADS = ("score.weight", "score.0.weight", VALUE_HEAD)
 
 
 class WeightReader:
-    """Checks the tensors' names and shapes for a use. Memory-mapped: a rank touches only what it reads."""
+    """Checks the tensors' names and shapes for a use. Memory-mapped: a rank touches only what it reads.
 
-    def __init__(self, folder: Path, use: ModelUse = "language") -> None:
+    However the files hold a model, it is read as `tensor_specs` describes it: with an adapter merged, for the `dtype`
+    that the model will have, with experts apart, and with a PRM's head as two classes. For a language model that is
+    a PRM, `label_tokens` are the ids of its tokens for a wrong and a right step.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        use: ModelUse = "language",
+        dtype: torch.dtype = torch.float32,
+        label_tokens: tuple[int, int] | None = None,
+    ) -> None:
         check_weight_files(folder)
         self._folder = folder
-        self._paths: dict[str, Path] = {}
-        self._stored_names: dict[str, str] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        for path in weight_files(folder):
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in list(file.keys()):
-                        self._paths[name], self._shapes[name] = path, tuple(file.get_slice(name).get_shape())
-            except SafetensorError as error:
-                raise UserError(f"{path} is damaged or incomplete: {error}") from error
-        self.head = self._head(use)
         self.architecture = Architecture.from_folder(folder)
+        self._tensors = _model_tensors(folder, self.architecture, dtype)
+        self.head = self._head(use, label_tokens)
         self.config_changes: dict[str, Any] = {}
         """What a config.json has to say otherwise, to be true of these weights."""
         if self.architecture.tied_embeddings and self.head == "language" and LM_HEAD in self:
             self._settle_tie()
         self.specs = tensor_specs(self.architecture, self.head)
-        if "model.layers.0.mlp.experts.down_proj" in self:
-            raise UserError(
-                f"{folder} holds each layer's experts in one tensor. Save it with transformers' default, "
-                "save_pretrained(..., save_original_format=True)"
-            )
         self._check()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._paths
+        return name in self._tensors
 
-    def _head(self, use: ModelUse) -> Head:
+    def _head(self, use: ModelUse, label_tokens: tuple[int, int] | None) -> Head:
         if use == "language":
-            if "score.weight" in self or "score.0.weight" in self:
+            if any(name in self for name in _SCORE_HEADS):
                 raise UserError(
                     f"{self._folder} is a step PRM, which scores text and cannot generate it. It belongs in "
                     "reward_model.path, for `score` or PURE"
@@ -68,18 +68,38 @@ class WeightReader:
             return "language"
         if "score.0.weight" in self:
             return "mlp_classifier"
+        if VALUE_HEAD in self:
+            self._classes_from_value_head()
+        elif label_tokens and "score.weight" not in self:
+            self._classes_from_tokens(label_tokens)
         if use == "prm" and "score.weight" not in self:
-            raise UserError(f"{self._folder} has no score head, so it is not a step PRM; `train-prm` makes one")
+            raise UserError(
+                f"{self._folder} has no score head, so it is not a step PRM; `train-prm` makes one. If it judges steps "
+                "with the tokens + and -, set reward_model.format to math_shepherd or rlhflow"
+            )
         return "classifier"
+
+    def _classes_from_value_head(self) -> None:
+        """The sigmoid of one output is the softmax of 0 and that output."""
+        for kind in ("weight", "bias"):
+            if stored := self._tensors.pop(f"v_head.summary.{kind}", None):
+                right = stored.read(WHOLE)
+                self._tensors[f"score.{kind}"] = StoredTensor.of(torch.cat([torch.zeros_like(right), right]))
+
+    def _classes_from_tokens(self, tokens: tuple[int, int]) -> None:
+        name = EMBEDDING if self.architecture.tied_embeddings and LM_HEAD not in self else LM_HEAD
+        if name not in self:
+            raise UserError(f"the weights in {self._folder} lack {name}")
+        rows = [self.read(name, (slice(token, token + 1),)) for token in tokens]
+        self._tensors["score.weight"] = StoredTensor.of(torch.cat(rows))
 
     def _settle_tie(self) -> None:
         """As transformers does: a head that differs from the embedding stays, and a lone head serves as both."""
-        if EMBEDDING not in self:
-            self._stored_names[EMBEDDING] = LM_HEAD
-            self._paths[EMBEDDING], self._shapes[EMBEDDING] = self._paths[LM_HEAD], self._shapes[LM_HEAD]
-        blocks = [(slice(start, start + 4096),) for start in range(0, self._shapes[LM_HEAD][0], 4096)]
-        if self._shapes[EMBEDDING] != self._shapes[LM_HEAD] or not all(
-            torch.equal(self.read(EMBEDDING, block).float(), self.read(LM_HEAD, block).float()) for block in blocks
+        head = self._tensors[LM_HEAD]
+        embedding = self._tensors.setdefault(EMBEDDING, head)
+        blocks = [(slice(start, start + 4096),) for start in range(0, head.shape[0], 4096)]
+        if embedding.shape != head.shape or not all(
+            torch.equal(embedding.read(block).float(), head.read(block).float()) for block in blocks
         ):
             self.architecture = replace(self.architecture, tied_embeddings=False)
             self.config_changes["tie_word_embeddings"] = False
@@ -88,22 +108,34 @@ class WeightReader:
         for spec in self.specs:
             if spec.name not in self and spec.name not in ("score.bias", "score.weight"):  # those start at 0
                 raise UserError(f"the weights in {self._folder} lack {spec.name}")
-            if self._shapes.get(spec.name, spec.shape) != spec.shape:
-                raise UserError(
-                    f"{spec.name} in {self._folder} has the shape {self._shapes[spec.name]}, not {spec.shape}"
-                )
+            if spec.name in self and (shape := self._tensors[spec.name].shape) != spec.shape:
+                raise UserError(f"{spec.name} in {self._folder} has the shape {shape}, not {spec.shape}")
         known = {spec.name for spec in self.specs} | {LM_HEAD}
-        if unknown := [name for name in self._paths if name not in known and "rotary_emb" not in name]:
+        if unknown := [name for name in self._tensors if name not in known and "rotary_emb" not in name]:
             raise UserError(f"the weights in {self._folder} hold {unknown[0]}, which this model would not use")
 
-    def read(self, name: str, block: tuple[slice, ...]) -> Tensor:
-        # Opened each time, so that the pages that were read do not stay mapped.
-        with safe_open(self._paths[name], "pt") as file:
-            return file.get_slice(self._stored_names.get(name, name))[block]
+    def read(self, name: str, block: Block) -> Tensor:
+        return self._tensors[name].read(block)
+
+
+def _model_tensors(folder: Path, architecture: Architecture, dtype: torch.dtype) -> dict[str, StoredTensor]:
+    tensors = open_tensors(weight_files(folder))
+    if experts := FAMILIES[architecture.family].experts:
+        tensors = unstack_experts(tensors, experts)
+    for adapter in adapter_folders(folder):
+        tensors = with_adapter(tensors, adapter, architecture.tied_embeddings, dtype)
+    return tensors
+
+
+def score_head(folder: Path) -> str | None:
+    """The name of the first weight of the model's score head, or None for a language model."""
+    check_weight_files(folder)
+    tensors = _model_tensors(folder, Architecture.from_folder(folder), torch.float32)
+    return next((name for name in _SCORE_HEADS if name in tensors), None)
 
 
 def is_prm(folder: Path) -> bool:
-    return any(name in WeightReader(folder, "new_prm") for name in ("score.weight", "score.0.weight"))
+    return score_head(folder) is not None
 
 
 def dtype_name(dtype: torch.dtype | str) -> str:
@@ -115,11 +147,14 @@ def copy_small_files(source: Path, target: Path, head: Head, dtype: torch.dtype,
     """The tokenizer, and the config with these changes."""
     target.mkdir(parents=True, exist_ok=True)
     for path in {path for pattern in SMALL_FILES for path in source.glob(pattern) if path.is_file()}:
-        shutil.copyfile(path, target / path.name)
+        copy = target / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
     config = read_model_config(source) | dict(changes)
     config.pop("torch_dtype", None)
     config["dtype"] = dtype_name(dtype)
     if head == "classifier":
+        config.pop("auto_map", None)  # the source's own code, for another head
         config["architectures"] = [f"{FAMILIES[config['model_type']].class_prefix}ForTokenClassification"]
         config |= {"id2label": {"0": "wrong", "1": "correct"}, "label2id": {"wrong": 0, "correct": 1}}
         config |= {"token_classification_bias": True, "classifier_dropout": 0.0}

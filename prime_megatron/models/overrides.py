@@ -1,18 +1,14 @@
 """`model.config_overrides`. Trainer, engines and exports all read one folder, which links to the model's own files."""
 
-import hashlib
-import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from prime_megatron.errors import UserError, writing
+from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import read_model_config
 from prime_megatron.models.families import FAMILIES
+from prime_megatron.models.links import linked_folder
 from prime_megatron.models.rope import ROPE_TYPES, rope_settings
-from prime_megatron.support.files import replacing
-from prime_megatron.support.resources import cache_root
 
 _ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
 _WINDOW_KEYS = ("max_position_embeddings", "sliding_window", "use_sliding_window")
@@ -35,21 +31,10 @@ def overridden_config(config: dict[str, Any], overrides: Mapping[str, Any]) -> d
 
 
 def overridden_folder(folder: Path, overrides: Mapping[str, Any]) -> Path:
-    """File by file, with the config last: other ranks may be doing the same."""
+    """The model's folder, or one that links to its files and has the overridden config."""
     if not overrides or (config := overridden_config(own := read_model_config(folder), overrides)) == own:
         return folder
-    files = sorted(path for path in folder.absolute().iterdir() if path.is_file() and path.name != "config.json")
-    digest = hashlib.sha256(json.dumps([config, *map(os.fspath, files)]).encode()).hexdigest()[:16]
-    target = cache_root() / "models" / f"{folder.absolute().name[:100]}-{digest}"
-    if not (target / "config.json").exists():
-        with writing(target):
-            target.mkdir(parents=True, exist_ok=True)
-            for path in files:
-                with replacing(target / path.name) as partial:
-                    partial.symlink_to(path)
-            with replacing(target / "config.json") as partial:
-                partial.write_text(json.dumps(config, indent=2))
-    return target
+    return linked_folder(folder.absolute().name, {path.name: path for path in folder.iterdir()}, config)
 
 
 def _overridden_rope(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

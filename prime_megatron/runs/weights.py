@@ -11,16 +11,22 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
 from prime_megatron.errors import RunError, UserError
-from prime_megatron.models.adapters import merged
-from prime_megatron.models.architecture import Architecture
+from prime_megatron.models.architecture import Architecture, read_model_config
 from prime_megatron.models.files import WeightReader
 from prime_megatron.models.hub import fetch_model, fingerprint
+from prime_megatron.models.rounding import column_noise, merged, row_noise
+from prime_megatron.models.stored import WHOLE
 from prime_megatron.models.tensors import TensorSpec, adapter_specs, buckets
 from prime_megatron.runs.checkpoints import read_manifest
 
 
-def read_weights(folder: Path, specs: list[TensorSpec]) -> Iterator[tuple[str, Tensor]]:
-    """The master weights of the model in this folder of a checkpoint, merged if it is an adapter."""
+def read_weights(
+    folder: Path, specs: list[TensorSpec], dtype: torch.dtype | None = None
+) -> Iterator[tuple[str, Tensor]]:
+    """The master weights of the model in this folder of a checkpoint.
+
+    An adapter is merged as a run in `dtype` merges it. The default is the dtype of the run that saved it.
+    """
     manifest = read_manifest(folder.parent)
     adapter = next(state.adapter for name, state in manifest.learners.items() if name == folder.name)
     if not adapter:
@@ -33,7 +39,8 @@ def read_weights(folder: Path, specs: list[TensorSpec]) -> Iterator[tuple[str, T
     except UserError as error:
         raise UserError(f"{folder} is a LoRA adapter, and needs its base {adapter.base}: {error}") from error
     factors = dict(read_stored(folder, adapter_specs(Architecture.from_folder(folder / "files"), adapter.rank)))
-    return _merged_weights(WeightReader(base), specs, factors, adapter.scale)
+    dtype = dtype or getattr(torch, read_model_config(folder / "files")["dtype"])
+    return _merged_weights(WeightReader(base, dtype=dtype), specs, factors, adapter.scale, dtype)
 
 
 def read_stored(folder: Path, specs: list[TensorSpec]) -> Iterator[tuple[str, Tensor]]:
@@ -46,12 +53,15 @@ def read_stored(folder: Path, specs: list[TensorSpec]) -> Iterator[tuple[str, Te
 
 
 def _merged_weights(
-    base: WeightReader, specs: list[TensorSpec], factors: dict[str, Tensor], scale: float
+    base: WeightReader, specs: list[TensorSpec], factors: dict[str, Tensor], scale: float, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     for spec in specs:
-        weight = base.read(spec.name, (slice(None),)).float()
+        weight = base.read(spec.name, WHOLE).to(dtype)
         a, b = (factors.get(f"{spec.name.removesuffix('.weight')}.lora_{factor}.weight") for factor in "AB")
-        yield spec.name, weight if a is None or b is None else merged(weight, a, b, scale)
+        if a is not None and b is not None:
+            noise = row_noise(spec.name, spec.shape[0]), column_noise(spec.shape[1])
+            weight = merged(weight, a.to(dtype), b.to(dtype), scale, *noise)
+        yield spec.name, weight
 
 
 @contextmanager
