@@ -40,8 +40,8 @@ class RolloutConfig(Section):
     """Generate `data.max_response_length` tokens every time. For benchmarks."""
     environment: Annotated[str | None, or_own("python")] = None
     """What replies to the model's turns: the built-in Python tool, or your own class. In evaluations too."""
-    max_turns: int = Field(default=1, ge=1, le=1000)
-    """A response ends with this turn of the model's at the latest. Above 1, `sft` trains on every assistant message."""
+    max_turns: int = Field(default=8, ge=1, le=1000)
+    """With an environment, a response ends with this turn of the model's at the latest. 1 turns the environment off."""
     tool_format: Literal["auto", "chat_template", "code_block"] = "auto"
     """How the model calls `python`. `auto`: the chat template's tool calls if it has them, else fenced blocks."""
     reply_role: Literal["auto", "user", "tool"] = "auto"
@@ -77,7 +77,7 @@ class RolloutConfig(Section):
     custom_all_reduce: bool = True
     """vLLM: an engine's GPUs add small tensors with its own kernel, not NCCL. Turn it off if `doctor` says so."""
     vllm_options: dict[str, JsonValue] = Field(default={})
-    """vLLM: further arguments of its `EngineArgs`, such as `max_num_batched_tokens`."""
+    """vLLM: further arguments of its `EngineArgs`, such as `max_num_batched_tokens`. Nested ones are merged."""
 
     def look_ahead(self, needed: int, prompts_per_step: int, on_gpu: bool) -> int:
         """Groups under way beyond the `needed`. A GPU decodes a larger batch almost for free; a CPU does not."""
@@ -110,7 +110,7 @@ class EvalConfig(Section):
     n: int = Field(default=1, ge=1, le=1024)
     """Responses to each validation prompt."""
     temperature: NonNegativeFloat = 1.0
-    """0 decodes greedily."""
+    """0 decodes greedily. A config or command that raises `n` above 1 does not inherit a 0 here, or a `top_k` of 1."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Nucleus sampling."""
     top_k: PositiveInt | None = None
