@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 
 from prime_megatron.config.rollout import RolloutConfig
+from prime_megatron.config.vllm_options import check_vllm_options, with_user_options
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.sizes import round_up
 from prime_megatron.models.architecture import Architecture, read_model_config
-from prime_megatron.models.rope import rope_settings
+from prime_megatron.models.rope import vllm_overrides
 from prime_megatron.support.imports import large_imports
 
 if TYPE_CHECKING:
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 # vLLM captures CUDA graphs for batches up to this size by default, and above 256 for multiples of the step.
 DEFAULT_GRAPH_SIZE, GRAPH_SIZE_STEP = 512, 16
-_OURS_TO_SET = ("enable_sleep_mode", "gpu_memory_utilization", "enforce_eager", "speculative_config", "stream_interval")
-_OURS_WITH_EXPERTS = ("moe_backend", "enable_return_routed_experts", "enable_expert_parallel", "enable_eplb")
 CPU_BLOCK_TOKENS = 32
 CPU_CACHE_LIMIT_BYTES = 2**30
 
@@ -35,10 +34,10 @@ def start_vllm(
     folder: Path, architecture: Architecture, config: RolloutConfig, *, dtype: torch.dtype, max_length: int, seed: int
 ) -> "LLMEngine":
     """An awake engine with random weights. Every rank calls this, because it creates process groups."""
+    check_vllm_options(config)
     _check_layout(architecture, config.tensor_parallel)
     on_gpu = torch.cuda.is_available()
-    if rope_settings({"max_position_embeddings": 0} | read_model_config(folder)).get("attention_factor"):
-        raise UserError("vLLM ignores YaRN's attention_factor; leave it out, or set rollout.engine=embedded")
+    overrides = {"tie_word_embeddings": architecture.tied_embeddings, **vllm_overrides(read_model_config(folder))}
     if architecture.experts and not on_gpu and architecture.mlp_size % (32 * config.tensor_parallel):
         raise UserError(
             "on a CPU, vLLM needs a rank's share of an expert to be a multiple of 32; use the embedded engine"
@@ -66,7 +65,7 @@ def start_vllm(
         fixed = dict(  # noqa: C408 - they are keyword arguments
             model=str(folder),
             config_format="hf",
-            hf_overrides={"tie_word_embeddings": architecture.tied_embeddings},
+            hf_overrides=overrides,
             # Sampling before the first sync then gives nonsense, which the log-prob check catches.
             load_format="dummy",
             dtype=dtype,
@@ -84,18 +83,16 @@ def start_vllm(
             use_tqdm_on_load=False,
         )
         for name in config.vllm_options:
-            if name in fixed or name in _OURS_TO_SET or (architecture.experts and name in _OURS_WITH_EXPERTS):
-                raise UserError(f"rollout.vllm_options.{name}: the trainer relies on its own value of this option")
             if name not in (each.name for each in fields(EngineArgs)):
                 raise UserError(f"rollout.vllm_options.{name}: vLLM's EngineArgs has no such option")
         try:
-            arguments = EngineArgs(**fixed, **options | config.vllm_options)
+            arguments = EngineArgs(**with_user_options(fixed | options, config))
             return LLMEngine.from_engine_args(arguments, UsageContext.LLM_CLASS)
         except (ValueError, TypeError, VLLMValidationError) as error:  # such as a KV cache too small for one sequence
             raise UserError(
-                f"vLLM cannot start: {error}\nIts settings are rollout.gpu_memory_utilization, rollout.tensor_parallel "
-                "and rollout.max_sequences; its max_model_len is data.max_prompt_length + data.max_response_length. "
-                "rollout.engine=embedded trains without it"
+                f"vLLM cannot start: {error}\nIts settings are rollout.gpu_memory_utilization, rollout.max_sequences, "
+                "rollout.tensor_parallel, rollout.kv_cache_dtype and rollout.vllm_options; its max_model_len is "
+                "data.max_prompt_length + data.max_response_length. rollout.engine=embedded trains without it"
             ) from error
 
 
@@ -141,7 +138,7 @@ def _check_free_memory(config: RolloutConfig) -> None:
 def gpu_options(config: RolloutConfig) -> dict[str, Any]:
     # On Hopper vLLM would fuse the all-reduce into the next norm through FlashInfer, whatever the variables above say.
     compilation: dict[str, Any] = {"pass_config": {"fuse_allreduce_rms": False}}
-    if config.max_sequences > DEFAULT_GRAPH_SIZE:
+    if config.max_sequences > DEFAULT_GRAPH_SIZE and not _chooses_graph_sizes(config.vllm_options):
         compilation["max_cudagraph_capture_size"] = round_up(config.max_sequences, GRAPH_SIZE_STEP)
     return {
         "compilation_config": compilation,
@@ -152,6 +149,14 @@ def gpu_options(config: RolloutConfig) -> dict[str, Any]:
         # It shares buffers by CUDA IPC, which needs fixed segments. It does so only while the engine starts.
         "disable_custom_all_reduce": not config.custom_all_reduce,
     }
+
+
+def _chooses_graph_sizes(options: dict[str, Any]) -> bool:
+    """vLLM takes the sizes at either level, and refuses two that differ."""
+    levels = options, options.get("compilation_config") or {}
+    return any(
+        level.get(name) for level in levels for name in ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
+    )
 
 
 def _cpu_options(architecture: Architecture, config: RolloutConfig, dtype: torch.dtype, length: int) -> dict[str, Any]:
