@@ -8,25 +8,30 @@ import os
 import random
 import sys
 import traceback
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from prime_megatron.config.rollout import RolloutConfig
+from prime_megatron.config.vllm_options import check_vllm_options
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.rollout.engines.interface import Request, Sampling, StopStrings
+from prime_megatron.rollout.engines.vllm import scheduling
 from prime_megatron.rollout.engines.vllm.engine import STEPS_PER_ADVANCE, VllmEngine
 from prime_megatron.rollout.engines.vllm.startup import gpu_options
 
 PROMPT = [3 + 7 * index % 90 for index in range(70)]  # two whole blocks, so the prefix cache is in play
 SAMPLING = Sampling(max_tokens=8, stop_ids=frozenset())
 MAX_LENGTH = 192
+HARMLESS_OPTIONS = Path(__file__).with_name("harmless_options.txt")
 ON_GPU = torch.cuda.is_available()
+BLOCK_TOKENS, CACHE_TOKENS = 16 if ON_GPU else 32, 1024  # fewer than eight whole sequences
 TOLERANCE = 0.1 if ON_GPU else 1e-4  # bfloat16 there
 
 
@@ -38,7 +43,7 @@ class Cases:
             tensor_parallel=tensor_parallel,
             max_sequences=8,
             gpu_memory_utilization=0.2,
-            vllm_options={"max_num_batched_tokens": 777},
+            vllm_options={"max_num_batched_tokens": 777, "num_gpu_blocks_override": CACHE_TOKENS // BLOCK_TOKENS + 1},
         )
         self.state_before = process_state()
         self.engine = self.start(self.config)
@@ -138,6 +143,77 @@ class Cases:
             with pytest.raises(UserError, match=f"vllm_options.{name}: .*{message}"):
                 self.start(RolloutConfig(vllm_options={name: 1}))
 
+    def every_option_of_this_vllm_is_refused_or_known_to_be_harmless(self):
+        from vllm import EngineArgs
+
+        def is_accepted(name):
+            try:
+                check_vllm_options(RolloutConfig(vllm_options={name: {"any": 2}}))
+            except UserError:
+                return False
+            return True
+
+        accepted = {each.name for each in fields(EngineArgs) if is_accepted(each.name)}
+        assert accepted == set(HARMLESS_OPTIONS.read_text().split())
+
+    def aborts_free_the_cache_in_the_same_order_on_every_rank(self):
+        """The order decides which blocks the prefix cache loses, and so what later batches hold."""
+        groups = [self.submit(seeds=[n], prompt=[n + 3] * 40, max_tokens=STEPS_PER_ADVANCE + 8) for n in range(8)]
+        self.engine.advance()
+        manager = self.engine._running._scheduler.kv_cache_manager
+        first_blocks = [manager.get_block_ids(id)[0][0] for id in self.engine._running._scheduler.requests]
+        self.engine.abort(groups)
+        free = [block.block_id for block in manager.block_pool.free_block_queue.get_all_free_blocks()]
+        assert len(first_blocks) == 8 and [block for block in free if block in first_blocks] == first_blocks
+
+    def responses_wait_for_room_in_the_cache_and_preemptions_are_counted(self):
+        def run():
+            self.engine.take_cache_use()
+            groups = {self.submit(seeds=[n], prompt=[n + 3] * 70, max_tokens=120) for n in range(8)}
+            assert self.engine.room() <= 0
+            finished = {}
+            while finished.keys() < groups:
+                finished |= self.engine.advance()
+            return [finished[id][0].token_ids for id in sorted(groups)], self.engine.take_cache_use()
+
+        assert self.engine.room() > 0
+        tokens, use = run()
+        assert use.preemptions == 0 and use.peak_usage == 5 * MAX_LENGTH / CACHE_TOKENS
+        assert use.steps >= 240 and 0.3 < use.usage_sum / use.steps < use.peak_usage
+        with pytest.MonkeyPatch.context() as patch:
+            for module in (scheduling, sys.modules[VllmEngine.__module__]):
+                patch.setattr(module, "GROWTH_TOKENS", 1)
+            patch.setattr(self.engine, "room", lambda: 0)
+            crowded_tokens, crowded = run()
+        assert crowded.preemptions >= 3 and crowded.peak_usage == 1
+        assert ON_GPU or crowded_tokens == tokens
+
+    def experts_are_kept_at_a_stop_string_and_across_a_pause(self):
+        """On a CPU no kernel records them, so this adds them to the scheduler's outputs, as a GPU's would have them."""
+        core = self.engine._vllm.engine_core
+        get_output = core.get_output
+
+        def with_routing():
+            outputs = get_output()
+            for output in outputs.outputs:
+                output.routed_experts = np.array(output.new_token_ids, np.uint8).reshape(-1, 1, 1)
+            return outputs
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(core, "get_output", with_routing)
+            patch.setattr(self.engine, "_expert_bytes", 1)
+            (whole,) = self.generate(seeds=[3])
+            (stopped,) = self.generate(seeds=[3], stop_strings=StopStrings(("xxx",), lambda ids: "x" * len(ids)))
+            request = Request(0, PROMPT, [1], replace(SAMPLING, max_tokens=STEPS_PER_ADVANCE + 8), may_pause=True)
+            self.engine.submit(request)
+            self.engine.advance()
+            (paused,) = self.engine.pause()[0]
+            self.engine.submit(replace(request, begun=[paused]))
+            (resumed,) = self.engine.advance()[0]
+        assert len(stopped.token_ids) == 3 and len(paused.token_ids) < len(resumed.token_ids)
+        for response in (whole, stopped, paused, resumed):
+            assert list(response.experts) == [token + 1 for token in response.token_ids]
+
     def the_checkpoints_generation_config_is_ignored(self):
         responses = self.generate(seeds=range(8), temperature=2.0, max_tokens=MAX_LENGTH - len(PROMPT))
         assert any(0 in response.token_ids[:-1] for response in responses)  # its EOS
@@ -179,6 +255,8 @@ class Cases:
         for parameter in self.model.parameters():
             parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
         assert self.gap(before) > 0.1
+        self.engine.wake(self.weights())  # without sleeping, as on rollout ranks
+        assert self.gap(self.generate()[0]) < TOLERANCE
         self.engine.sleep()
         if not ON_GPU:  # where sleep keeps the weights
             self.engine._vllm.apply_model(lambda model: [p.data.fill_(torch.nan) for p in model.parameters()])
@@ -263,6 +341,7 @@ def main(folder, tensor_parallel, results_folder, *names):
         if not cases.engine._vllm.is_sleeping():
             cases.engine.sleep()
     cases.engine.close()
+    assert not cases.engine._vllm.is_sleeping()
     dist.barrier()  # the trainer's group outlives the engine
     Path(results_folder, f"rank{dist.get_rank()}.json").write_text(json.dumps(failures))
     dist.destroy_process_group()

@@ -176,6 +176,7 @@ def test_reported_experts_line_up_with_the_tokens():
     response, routed = Response([7, 8], [0.0, 0.0], False), np.arange(12).reshape(2, 3, 2)
     assert list(with_experts(response, routed, 6).experts) == list(range(1, 13))
     assert list(with_experts(replace(response, experts=b"\1" * 6), None, 6).experts) == [1] * 6 + [0] * 6
+    assert list(with_experts(replace(response, experts=b"\1" * 6), routed[1:], 6).experts) == [1] * 6 + [*range(7, 13)]
     with pytest.raises(RunError, match="router_replay=false"):
         with_experts(response, routed[:1], 6)
 

@@ -88,6 +88,25 @@ class Request:
         return self.begun or [Response([], [], truncated=False, finished=False)] * len(self.seeds)
 
 
+class CacheUse(NamedTuple):
+    """How full the KV caches were while engines generated."""
+
+    steps: int = 0
+    """Decoding steps. 0 for an engine whose cache has no fixed size."""
+    usage_sum: float = 0.0
+    """The share of the cache in use, summed over those steps."""
+    peak_usage: float = 0.0
+    preemptions: int = 0
+
+    def joined(self, other: "CacheUse") -> "CacheUse":
+        return CacheUse(
+            self.steps + other.steps,
+            self.usage_sum + other.usage_sum,
+            max(self.peak_usage, other.peak_usage),
+            self.preemptions + other.preemptions,
+        )
+
+
 class Engine(Protocol):
     """One rank's part in one of several independent copies (replicas) of the policy.
 
@@ -102,11 +121,14 @@ class Engine(Protocol):
     """Whether the same calls give bit-identical results, so that it is worth keeping the calls the same."""
 
     def wake(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        """Take memory and a full set of new weights, under their Hugging Face names.
+        """Take a full set of new weights, under their Hugging Face names, and memory if the engine is asleep.
 
         The iterator runs collectives, so every rank drains it. A tensor may be a view of the trainer's memory.
         With tied embeddings there is no `lm_head.weight`.
         """
+
+    def room(self) -> int:
+        """How many more responses the engine wants now. It may be given more, which then wait."""
 
     def submit(self, request: Request) -> None:
         """Queue a group. Groups start in the order of submission."""
@@ -120,8 +142,11 @@ class Engine(Protocol):
     def abort(self, ids: Iterable[int]) -> None:
         """Drop unfinished groups. They are never returned."""
 
+    def take_cache_use(self) -> CacheUse:
+        """How full the KV cache has been since the last call."""
+
     def sleep(self) -> None:
         """Give back the memory of the weights and the KV cache. Nothing is unfinished by then."""
 
     def close(self) -> None:
-        """Release what outlives sleep, so that the process can exit."""
+        """Release everything, so that the process can exit. This needs as much free memory as waking does."""

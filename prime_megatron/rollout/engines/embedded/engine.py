@@ -12,7 +12,7 @@ from prime_megatron.rollout.engines.embedded.attention import StepAttention
 from prime_megatron.rollout.engines.embedded.batch import DecodeBatch, DecodeRow
 from prime_megatron.rollout.engines.embedded.model import Attend, Decoder
 from prime_megatron.rollout.engines.embedded.weights import load_weights
-from prime_megatron.rollout.engines.interface import Request, Response
+from prime_megatron.rollout.engines.interface import CacheUse, Request, Response
 
 STEPS_PER_ADVANCE = 8
 REFILL_SHARE = 1 / 16
@@ -63,9 +63,16 @@ class EmbeddedEngine:
         loaded = load_weights(weights, self._architecture, self._dtype, self._device, self._products)
         self._batch = DecodeBatch(self._decoder(self._architecture, loaded), self._attention, self._records_experts)
 
+    def room(self) -> int:
+        return self._max_sequences - len(self._waiting) - (len(self._batch.rows) if self._batch else 0)
+
     def submit(self, request: Request) -> None:
         self._check(request)
         rows = [DecodeRow.start(request, *each) for each in zip(request.seeds, request.beginnings, strict=True)]
+        if self._records_experts:  # a response may come without those of its earlier tokens
+            token_bytes = self._architecture.layers * self._architecture.experts_per_token
+            for row in rows:
+                row.experts = row.experts.ljust(len(row.token_ids) * token_bytes, b"\0")
         self._groups[request.id] = rows
         self._waiting += [row for row in rows if not row.finished]
 
@@ -103,6 +110,9 @@ class EmbeddedEngine:
         self._waiting = deque(row for row in self._waiting if row.request.id in self._groups)
         if self._batch is not None:
             self._batch.retain(self._groups)
+
+    def take_cache_use(self) -> CacheUse:
+        return CacheUse()
 
     def sleep(self) -> None:
         self._batch = None

@@ -1,9 +1,11 @@
 """vLLM as the rollout engine, in the trainer's own processes and on its GPUs."""
 
 import random
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +15,19 @@ from torch import Tensor
 from prime_megatron.config.rollout import RolloutConfig, check_vllm_temperature
 from prime_megatron.errors import RunError
 from prime_megatron.models.architecture import Architecture
-from prime_megatron.rollout.engines.interface import Request, Response, StopStrings
+from prime_megatron.rollout.engines.interface import CacheUse, Request, Response
+from prime_megatron.rollout.engines.vllm.all_reduce import custom_all_reduce_fault
+from prime_megatron.rollout.engines.vllm.scheduling import GROWTH_TOKENS, RunningRequests
 from prime_megatron.rollout.engines.vllm.startup import start_vllm
 from prime_megatron.rollout.engines.vllm.weights import load_weights
 
-# All replicas meet after each `advance`. It counts steps, not seconds, so that the ranks of a replica stay together.
+# An `advance` counts steps, not seconds, so that the ranks of a replica stay together.
 STEPS_PER_ADVANCE = 32
+
+
+class _Group(NamedTuple):
+    request: Request
+    responses: list[Response]
 
 
 class VllmEngine:
@@ -42,13 +51,17 @@ class VllmEngine:
         self.leads = position == 0
         self._architecture = architecture
         self._expert_bytes = architecture.layers * architecture.experts_per_token * config.router_replay
-        self._groups: dict[int, list[Response]] = {}
-        self._stop_strings: StopStrings | None = None
+        self._groups: dict[int, _Group] = {}
+        self._waiting: deque[tuple[int, int]] = deque()  # a group's id, and the response's number in it
+        self._running = RunningRequests(self._vllm, config.max_sequences)
+        self._recently_ended = 0
         free_bytes_awake = _free_bytes()
         self.sleep()
         self._awake_bytes = _free_bytes() - free_bytes_awake
 
     def wake(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        if not self._vllm.is_sleeping():
+            self._drain()
         # The KV cache comes last, so that the trainer can give up its own weights at the end of the stream.
         self._take_memory("weights")
         self._vllm.apply_model(lambda model: load_weights(model, weights, shape=self._architecture))
@@ -56,104 +69,68 @@ class VllmEngine:
         if not self._vllm.reset_prefix_cache():
             raise RunError("vLLM could not reset its prefix cache, which was computed with the old weights")
 
-    def submit(self, request: Request) -> None:
-        from vllm import SamplingParams
-        from vllm.inputs import tokens_input
-        from vllm.sampling_params import RequestOutputKind
+    def room(self) -> int:
+        """New groups arrive an advance or two after they are asked for, so it includes those that will end by then."""
+        can_start = min(self._running.free_slots, max(self._running.spare_tokens(), 0) // GROWTH_TOKENS)
+        if not self._running:
+            can_start = max(can_start, 1)
+        return can_start + 2 * self._recently_ended - len(self._waiting)
 
-        sampling = request.sampling
-        check_vllm_temperature(sampling.temperature)
-        self._stop_strings = sampling.stop_strings  # the same for all requests that run together
+    def submit(self, request: Request) -> None:
+        check_vllm_temperature(request.sampling.temperature)
         responses = [
-            replace(each, token_ids=[*each.token_ids], log_probs=[*each.log_probs]) for each in request.beginnings
-        ]
-        self._groups[request.id] = responses
-        streams = sampling.stop_strings or request.may_pause
-        # A request for each response: with n > 1, vLLM would use the seeds s, s + 1, ... instead of ours.
-        for index, (seed, response) in enumerate(zip(request.seeds, responses, strict=True)):
-            if response.finished:
-                continue
-            begun = response.token_ids
-            parameters = SamplingParams(
-                # With its first seed, a response that goes on would draw its first numbers again.
-                seed=random.Random(f"{seed}/{len(begun)}").getrandbits(63) if begun else seed,
-                temperature=sampling.temperature,
-                top_p=sampling.top_p,
-                top_k=sampling.top_k or 0,
-                max_tokens=sampling.max_tokens - len(begun),
-                stop_token_ids=sorted(sampling.stop_ids),
-                ignore_eos=True,  # or the checkpoint's EOS ids are added to the stop ids
-                logprobs=0,  # the sampled token's only
-                flat_logprobs=True,  # not a dict and an object for every token
-                detokenize=False,
-                output_kind=RequestOutputKind.DELTA if streams else RequestOutputKind.FINAL_ONLY,
-                skip_clone=True,
-                routed_experts_prompt_start=len(request.prompt_ids) - 1,
+            with_experts(
+                replace(each, token_ids=[*each.token_ids], log_probs=[*each.log_probs]), None, self._expert_bytes
             )
-            self._vllm.add_request(f"{request.id}/{index}", tokens_input(request.prompt_ids + begun), parameters)
+            for each in request.beginnings
+        ]
+        self._groups[request.id] = _Group(request, responses)
+        self._waiting += [(request.id, index) for index, response in enumerate(responses) if not response.finished]
 
     def advance(self) -> dict[int, list[Response]]:
-        finished = {}
+        finished, self._recently_ended = {}, 0
+        self._start_waiting()
         for _ in range(STEPS_PER_ADVANCE):
             if not self._groups:
                 break
-            for output in self._vllm.step():
-                group_id, index = map(int, output.request_id.split("/"))
-                group, (completion,) = self._groups[group_id], output.outputs
-                response = group[index]
-                response.token_ids.extend(completion.token_ids)
-                response.log_probs.extend(completion.logprobs.logprobs)
-                # Not vLLM's own stop strings, which need its tokenizer and may keep tokens from after the string.
-                strings = self._stop_strings
-                reached = bool(strings and strings.reached(response.token_ids, response.transcript.last_turn_start))
-                if not output.finished and not reached:
-                    continue
-                if not output.finished:
-                    self._vllm.abort_request([output.request_id])
-                elif completion.finish_reason not in ("stop", "length"):
-                    raise RunError(f"vLLM ended a response with the reason {completion.finish_reason!r}")
-                truncated = completion.finish_reason == "length" and not reached
-                group[index] = replace(response, truncated=truncated, finished=True)
-                group[index] = with_experts(group[index], completion.routed_experts, self._expert_bytes)
-                if all(each.finished for each in group):
-                    finished[group_id] = self._groups.pop(group_id)
+            ended = [id for output in self._running.step() if (id := self._record(output)) is not None]
+            for id in dict.fromkeys(ended):
+                if all(each.finished for each in self._groups[id].responses):
+                    finished[id] = self._groups.pop(id).responses
+            if ended:
+                self._recently_ended += len(ended)
+                self._start_waiting()
         return finished
 
     def pause(self) -> dict[int, list[Response]]:
-        unfinished = dict(self._groups)
+        unfinished = {id: group.responses for id, group in self._groups.items()}
         self.abort(unfinished)
-        return {
-            id: [with_experts(each, None, self._expert_bytes) for each in group] for id, group in unfinished.items()
-        }
+        return unfinished
 
     def abort(self, ids: Iterable[int]) -> None:
-        names = [
-            f"{group_id}/{index}"
-            for group_id in ids
-            for index, response in enumerate(self._groups.pop(group_id, []))
-            if not response.finished
-        ]
-        self._vllm.abort_request(names)
+        for id in ids:
+            if id in self._groups:
+                for index in range(len(self._groups[id].responses)):
+                    if _name(id, index) in self._running:
+                        self._end(id, index)
+                del self._groups[id]
+        self._waiting = deque(each for each in self._waiting if each[0] in self._groups)
+
+    def take_cache_use(self) -> CacheUse:
+        return self._running.take_cache_use()
 
     def sleep(self) -> None:
-        # On a GPU vLLM schedules one step ahead. The first of these collects that step, and the second lets the
-        # model runner forget the last requests, while the memory that they refer to is still there.
-        self.abort(list(self._groups))
-        self._vllm.step()
-        self._vllm.step()
+        self._drain()
         self._vllm.sleep(level=2)
 
     def close(self) -> None:
         from vllm.distributed import destroy_model_parallel
 
-        # vLLM unmaps its memory when it frees it, and for sleeping memory that is an error. If there is no room to
-        # wake it, it is left for the end of the process.
-        _empty_cache()
-        if self._vllm.is_sleeping() and _free_bytes() >= self._awake_bytes:
-            self._vllm.wake_up()
-        if not self._vllm.is_sleeping():
-            # Not the engine's own shutdown, which also destroys the trainer's default process group.
-            self._vllm.model_executor.shutdown()
+        # vLLM unmaps its memory when it frees it, at the latest as the process ends. Asleep, that crashes.
+        self._take_memory("weights")
+        self._take_memory("kv_cache")
+        # Not the engine's own shutdown, which also destroys the trainer's default process group.
+        self._vllm.model_executor.shutdown()
         destroy_model_parallel()
 
     def faults(self) -> list[str]:
@@ -176,9 +153,65 @@ class VllmEngine:
                 expandable and not any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
             ),
         }
-        return [fault for fault, present in found.items() if present]
+        faults = [fault for fault, present in found.items() if present]
+        if fault := custom_all_reduce_fault():
+            faults.append(fault)
+        return faults
+
+    def _start_waiting(self) -> None:
+        """Start responses while the KV cache has room. vLLM would start more, and preempt them as they grow."""
+        if not self._waiting or not self._running.free_slots:
+            return
+        spare = self._running.spare_tokens()
+        while self._waiting and self._running.free_slots:
+            id, index = self._waiting[0]
+            request, responses = self._groups[id]
+            begun = responses[index].token_ids
+            spare -= len(request.prompt_ids) + min(len(begun) + GROWTH_TOKENS, request.sampling.max_tokens)
+            if spare < 0 and self._running:
+                return
+            self._waiting.popleft()
+            # A request for each response: with n > 1, vLLM would use the seeds s, s + 1, ... instead of ours.
+            self._running.add(_name(id, index), request.prompt_ids + begun, _parameters(request, index, len(begun)))
+
+    def _record(self, output: Any) -> int | None:
+        """Add vLLM's new tokens to their response. Returns the id of its group if that ends the response."""
+        id, index = map(int, output.request_id.split("/"))
+        (request, responses), (completion,) = self._groups[id], output.outputs
+        response = responses[index]
+        response.token_ids.extend(completion.token_ids)
+        response.log_probs.extend(completion.logprobs.logprobs)
+        # Not vLLM's own stop strings, which need its tokenizer and may keep tokens from after the string.
+        strings = request.sampling.stop_strings
+        reached = bool(strings and strings.reached(response.token_ids, response.transcript.last_turn_start))
+        if not output.finished and not reached:
+            return None
+        if output.finished and completion.finish_reason not in ("stop", "length"):
+            raise RunError(f"vLLM ended a response with the reason {completion.finish_reason!r}")
+        responses[index] = replace(
+            response, truncated=completion.finish_reason == "length" and not reached, finished=True
+        )
+        self._end(id, index)
+        return id
+
+    def _end(self, id: int, index: int) -> None:
+        """Take a running response out of vLLM, with the experts that were chosen for its new tokens."""
+        request, responses = self._groups[id]
+        routed = self._running.end(_name(id, index))
+        if responses[index].finished or request.may_pause:  # otherwise vLLM has kept its tokens to itself
+            responses[index] = with_experts(responses[index], routed, self._expert_bytes)
+
+    def _drain(self) -> None:
+        # On a GPU vLLM schedules one step ahead. The first of these collects that step, and the second lets the
+        # model runner forget the last requests, while the memory that they refer to is still there.
+        self.abort(list(self._groups))
+        self._vllm.step()
+        self._vllm.step()
+        self._recently_ended = 0
 
     def _take_memory(self, part: str) -> None:
+        if part not in self._vllm.model_executor.sleeping_tags:
+            return
         _empty_cache()  # vLLM takes memory from the driver, which does not see what torch keeps for reuse
         try:
             self._vllm.wake_up([part])
@@ -190,16 +223,46 @@ class VllmEngine:
             ) from error
 
 
+def _name(group_id: int, index: int) -> str:
+    return f"{group_id}/{index}"
+
+
+def _parameters(request: Request, index: int, begun_tokens: int) -> Any:
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    sampling, seed = request.sampling, request.seeds[index]
+    streams = sampling.stop_strings or request.may_pause
+    return SamplingParams(
+        # With its first seed, a response that goes on would draw its first numbers again.
+        seed=random.Random(f"{seed}/{begun_tokens}").getrandbits(63) if begun_tokens else seed,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k or 0,
+        max_tokens=sampling.max_tokens - begun_tokens,
+        stop_token_ids=sorted(sampling.stop_ids),
+        ignore_eos=True,  # or the checkpoint's EOS ids are added to the stop ids
+        logprobs=0,  # the sampled token's only
+        flat_logprobs=True,  # not a dict and an object for every token
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA if streams else RequestOutputKind.FINAL_ONLY,
+        skip_clone=True,
+        routed_experts_prompt_start=len(request.prompt_ids) + begun_tokens - 1,
+    )
+
+
 def with_experts(response: Response, routed: np.ndarray | None, token_bytes: int) -> Response:
-    """vLLM reports [tokens, layers, experts per token] only on a GPU, and only for a request that it ends itself."""
+    """Append the experts of the response's newest tokens, which vLLM reports only on a GPU. Without them, zeros."""
     size = len(response.token_ids) * token_bytes
-    known = response.experts if routed is None else (routed + 1).astype(np.uint8).tobytes()
-    if routed is not None and len(known) != size:
+    if routed is None:
+        return replace(response, experts=response.experts.ljust(size, b"\0"))
+    experts = response.experts + (routed + 1).astype(np.uint8).tobytes()
+    if len(experts) != size:
         raise RunError(
-            f"vLLM reported experts of the shape {routed.shape} for {len(response.token_ids)} tokens. "
+            f"vLLM reported experts of the shape {routed.shape} for a response of {len(response.token_ids)} tokens. "
             "Set rollout.router_replay=false to do without them"
         )
-    return replace(response, experts=known.ljust(size, b"\0"))
+    return replace(response, experts=experts)
 
 
 def _empty_cache() -> None:

@@ -1,0 +1,80 @@
+"""The requests that vLLM has been given, and the room that they leave in its KV cache.
+
+`LLMEngine` tells neither, so this file reads the scheduler and the output processor, which run in this process.
+"""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from prime_megatron.rollout.engines.interface import CacheUse
+
+if TYPE_CHECKING:
+    from vllm import LLMEngine
+
+GROWTH_TOKENS = 512
+"""A response starts only if the cache can hold it and so many further tokens of every running one."""
+
+
+class _Started(NamedTuple):
+    request: Any
+    """The scheduler's, which counts its tokens and preemptions."""
+    expert_chunks: list[np.ndarray]
+    """vLLM hands these out only for a request that it ends itself, and not for one that is aborted."""
+
+
+class RunningRequests:
+    """By name. Their state is the same on all ranks of an engine, so these ranks decide alike."""
+
+    def __init__(self, vllm: "LLMEngine", max_sequences: int) -> None:
+        self._vllm, self._max_sequences = vllm, max_sequences
+        self._scheduler = vllm.engine_core.engine_core.scheduler
+        self._started: dict[str, _Started] = {}
+        self._steps, self._usage_sum, self._peak_usage, self._preemptions = 0, 0.0, 0.0, 0
+
+    def __len__(self) -> int:
+        return len(self._started)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._started
+
+    @property
+    def free_slots(self) -> int:
+        return self._max_sequences - len(self._started)
+
+    def spare_tokens(self) -> int:
+        """The free part of the cache, less what the running requests will soon need. It can be negative."""
+        spare = self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks() * self._scheduler.block_size
+        for request, _ in self._started.values():
+            spare -= request.num_tokens - request.num_computed_tokens  # all of them, before its start or if preempted
+            spare -= min(GROWTH_TOKENS, request.max_tokens - request.num_output_tokens)
+        return spare
+
+    def add(self, name: str, token_ids: list[int], parameters: Any) -> None:
+        from vllm.inputs import tokens_input
+
+        id = self._vllm.add_request(name, tokens_input(token_ids), parameters)
+        chunks = self._vllm.output_processor.request_states[id].routed_experts_chunks
+        self._started[name] = _Started(self._scheduler.requests[id], chunks)
+
+    def step(self) -> list[Any]:
+        outputs = self._vllm.step()
+        usage = self._scheduler.kv_cache_manager.usage
+        self._steps += 1
+        self._usage_sum += usage
+        self._peak_usage = max(self._peak_usage, usage)
+        return outputs
+
+    def end(self, name: str) -> np.ndarray | None:
+        """Abort the request unless it has finished. Returns its [new tokens, layers, experts per token], if any."""
+        # One at a time: vLLM frees several in the order of a set of ids, which differ from rank to rank. The ranks
+        # would then evict different blocks from the prefix cache, and come to schedule different batches.
+        self._vllm.abort_request([name])
+        request, chunks = self._started.pop(name)
+        self._preemptions += request.num_preemptions
+        return np.concatenate(chunks) if chunks else None
+
+    def take_cache_use(self) -> CacheUse:
+        use = CacheUse(self._steps, self._usage_sum, self._peak_usage, self._preemptions)
+        self._steps, self._usage_sum, self._peak_usage, self._preemptions = 0, 0.0, 0.0, 0
+        return use
