@@ -19,7 +19,7 @@ from prime_megatron.data.tool_calls import TAGS
 from prime_megatron.data.turn_format import TurnFormat
 from prime_megatron.distributed.world import COLLECTIVE_TIMEOUT
 from prime_megatron.rewards.task import Status
-from prime_megatron.rollout.engines.interface import Engine, Request, Response, Turns
+from prime_megatron.rollout.engines.interface import CacheUse, Engine, Request, Response, Turns
 from prime_megatron.rollout.environments.interface import Environment, EnvironmentFailure, Episode
 
 IDLE_SECONDS = 0.05
@@ -68,6 +68,12 @@ class TurnEngine:
 
     def wake(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         self.inner.wake(weights)
+
+    def room(self) -> int:
+        return self.inner.room()
+
+    def take_cache_use(self) -> CacheUse:
+        return self.inner.take_cache_use()
 
     def submit(self, request: Request) -> None:
         for number, response in enumerate(request.beginnings):
