@@ -4,6 +4,7 @@ Megatron's modules get a stand-in for their global name `torch`. Patching torch 
 """
 
 import contextlib
+import importlib.metadata
 import importlib.util
 import sys
 import warnings
@@ -11,11 +12,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch.overrides import TorchFunctionMode
 
 from prime_megatron.errors import UserError
 
 CPU = torch.device("cpu")
+OLDEST_TRANSFORMER_ENGINE = (2, 20)
 MODULES = (
     "models.gpt.gpt_layer_specs",
     "transformer.moe.moe_layer",
@@ -69,6 +72,12 @@ def _check_transformer_engine() -> None:
     """Its top module hides a failure of its bindings, on which Megatron then trips with an unrelated error."""
     if importlib.util.find_spec("transformer_engine") is None:
         return
+    version = importlib.metadata.version("transformer_engine")
+    if Version(version).release < OLDEST_TRANSFORMER_ENGINE:
+        raise UserError(
+            f"TransformerEngine {version} is installed, and 2.20 or newer is needed. Upgrade it as docs/clusters.md "
+            "says, or uninstall it to use the local layers."
+        )
     try:
         importlib.import_module("transformer_engine.pytorch")
     except (ImportError, OSError, RuntimeError, AssertionError) as error:

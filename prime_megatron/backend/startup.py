@@ -20,8 +20,6 @@ from prime_megatron.kernels.selfcheck import check_kernels
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.files import dtype_name
 
-SHORT_SEQUENCE_TOKENS = 128
-
 
 def start_runtime(parallel: ParallelConfig, model: ModelConfig, config: KernelsConfig) -> Runtime:
     """Arrange the ranks, pick the dtype and the kernels, and compare each fused path with its torch reference."""
@@ -44,10 +42,8 @@ def check_attention(runtime: Runtime, shape: Architecture, length: int, budget: 
     if runtime.kernels.layers != "transformer_engine":
         return []
     tensor, pipeline = runtime.mesh.groups.tp.size(), runtime.mesh.groups.pp.size()
-    # Beside a longest sequence there is room for short ones, and the choice can depend on their number.
-    sequences = 1 + max(budget - length, 0) // SHORT_SEQUENCE_TOKENS
-    backend = te_attention.attention_backend(shape, tensor, runtime.dtype, length, sequences)
-    layers = 1 if runtime.recompute_activations else shape.layers_per_stage(pipeline)[0]
+    backend = te_attention.attention_backend(shape, tensor, runtime.dtype, length, budget)
+    layers = 1 if runtime.recompute_activations is True else shape.layers_per_stage(pipeline)[0]
     needed = te_attention.unfused_bytes(shape, tensor, layers, runtime.dtype, length)
     room = device_bytes(runtime.mesh.device) if refuse else needed
     return [te_attention.describe_attention(backend, needed, room, length)]

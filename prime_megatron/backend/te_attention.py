@@ -8,12 +8,16 @@ from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture
 
 UNFUSED = "unfused"
+SHORT_SEQUENCE_TOKENS = 128
 
 
-def attention_backend(shape: Architecture, tensor: int, dtype: torch.dtype, length: int, sequences: int) -> str:
-    """Asks TransformerEngine, for a training pack of so many sequences, the longest of which has `length` tokens."""
+def attention_backend(shape: Architecture, tensor: int, dtype: torch.dtype, length: int, budget: int) -> str:
+    """Ask TransformerEngine, for a training pack of `budget` tokens whose longest sequence has `length`."""
     from transformer_engine.pytorch.attention.dot_product_attention import utils
 
+    tokens = max(budget, length)
+    # Beside a longest sequence there is room for short ones, and the choice can depend on their number.
+    sequences = 1 + (tokens - length) // SHORT_SEQUENCE_TOKENS
     deterministic = os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
     parameters = utils.AttentionParams(
         qkv_dtype=dtype,
@@ -23,6 +27,8 @@ def attention_backend(shape: Architecture, tensor: int, dtype: torch.dtype, leng
         num_gqa_groups=shape.kv_heads // tensor,
         max_seqlen_q=length,
         max_seqlen_kv=length,
+        num_tokens_q=tokens,
+        num_tokens_kv=tokens,
         head_dim_qk=shape.head_size,
         head_dim_v=shape.head_size,
         attn_mask_type="padding_causal",

@@ -24,4 +24,4 @@ def test_unfused_attention_is_named_and_refused_where_it_cannot_fit():
 @pytest.mark.gpu
 def test_transformer_engine_has_a_fused_attention_for_the_largest_preset():
     pytest.importorskip("transformer_engine.pytorch")
-    assert attention_backend(QWEN_32B, 8, torch.bfloat16, 22528, 1) != UNFUSED
+    assert attention_backend(QWEN_32B, 8, torch.bfloat16, 22528, 22528) != UNFUSED
