@@ -13,6 +13,7 @@ from megatron.core.transformer import ModuleSpec, TransformerLayer
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from torch import Tensor, nn
 
+from prime_megatron.backend.dispatch import OrderedDispatcher
 from prime_megatron.backend.layers import LayerConfig, Routing
 from prime_megatron.kernels.elementwise import swiglu
 from prime_megatron.kernels.experts import grouped_linear, route
@@ -78,6 +79,22 @@ def expert_mlp() -> Any:
     return partial(MoELayer, submodules=submodules)
 
 
-def hand_routing_on(layer: TransformerLayer, _: tuple, named: dict[str, Any]) -> None:
-    """A layer's pre-hook. Set once before a pass, a recomputed layer could find a later pack's routing."""
+def complete_expert_layer(layer: TransformerLayer, groups: ProcessGroupCollection) -> None:
+    """Give a layer that Megatron has built our dispatcher, and the hooks that bring its router each pack's routing."""
+    mlp = layer.mlp
+    mlp.token_dispatcher = OrderedDispatcher(mlp.num_local_experts, mlp.local_expert_indices, mlp.config, groups)
+    layer.register_forward_pre_hook(_hand_routing_on, with_kwargs=True)
+    if mlp.moe_layer_recompute:
+        mlp.register_forward_hook(_restore_routing_for_recomputation)
+
+
+def _hand_routing_on(layer: TransformerLayer, _: tuple, named: dict[str, Any]) -> None:
+    """Set the routing at each call of a layer, or a recomputed layer could find a later pack's."""
     layer.mlp.router.routing = named["packed_seq_params"].routing
+
+
+def _restore_routing_for_recomputation(mlp: MoELayer, _: tuple, output: tuple[Tensor, None]) -> None:
+    """When only the experts are recomputed, their layer is not called again, and a later pack may have passed."""
+    router, routing = mlp.router, mlp.router.routing
+    if output[0].requires_grad:
+        output[0].register_hook(lambda _: setattr(router, "routing", routing))

@@ -12,10 +12,11 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transfor
 from torch import Tensor, nn
 
 from prime_megatron.backend import cpu_compat
-from prime_megatron.backend.experts import expert_mlp, hand_routing_on
+from prime_megatron.backend.experts import complete_expert_layer, expert_mlp
 from prime_megatron.backend.layers import LayerConfig, local_block
 from prime_megatron.backend.linears import add_gradient_by_rows
 from prime_megatron.backend.mesh import Mesh
+from prime_megatron.config.model import Recomputation
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.models.architecture import Architecture
@@ -30,7 +31,7 @@ class Runtime:
     dtype: torch.dtype
     kernels: Kernels
     share_prompts: bool = True
-    recompute_activations: bool = False
+    recompute_activations: Recomputation = False
     max_skipped_updates: int = 3
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
 
@@ -74,7 +75,7 @@ def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, traina
             pg_collection=mesh.groups,
         )
     for layer in trunk.decoder.layers if experts else ():
-        layer.register_forward_pre_hook(hand_routing_on, with_kwargs=True)
+        complete_expert_layer(layer, mesh.groups)
     if runtime.kernels.products != "torch" and mesh.is_first_stage and mesh.groups.tp.size() == 1:
         trunk.embedding.word_embeddings.register_forward_hook(add_gradient_by_rows)
     if fused:
@@ -92,11 +93,6 @@ def _layer_config(architecture: Architecture, stages: list[int], runtime: Runtim
     layout = [["decoder"] * layers for layers in stages]
     layout[0].insert(0, "embedding")
     layout[-1].append("loss")
-    recompute: dict[str, Any] = {
-        "recompute_granularity": "full",
-        "recompute_method": "uniform",
-        "recompute_num_layers": 1,
-    }
     experts: dict[str, Any] = {
         "num_moe_experts": architecture.experts,
         "moe_ffn_hidden_size": architecture.mlp_size,
@@ -137,6 +133,7 @@ def _layer_config(architecture: Architecture, stages: list[int], runtime: Runtim
         pipeline_model_parallel_size=len(stages),
         pipeline_model_parallel_layout=layout if len(stages) > 1 else None,
         variable_seq_lengths=True,
+        batch_p2p_sync=False,  # it would stop the host after every exchange, for the sake of old versions of torch
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even without experts
         # Gradients are summed, not averaged: the losses bring their own global weights.
         calculate_per_token_loss=True,
@@ -146,5 +143,14 @@ def _layer_config(architecture: Architecture, stages: list[int], runtime: Runtim
         apply_rope_fusion=fused,
         gradient_accumulation_fusion=trainable and runtime.kernels.gradient_accumulation_fusion,
         **(experts if architecture.experts else {}),
-        **(recompute if runtime.recompute_activations else {}),
+        **_recomputation(runtime.recompute_activations, architecture),
     )
+
+
+def _recomputation(setting: Recomputation, architecture: Architecture) -> dict[str, Any]:
+    """Megatron's options for `model.recompute_activations`."""
+    if setting == "selective":
+        return {"recompute_granularity": "selective", "recompute_modules": ["moe" if architecture.experts else "mlp"]}
+    if setting:
+        return {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return {}

@@ -76,6 +76,8 @@ def test_one_rank(folder, recompute):
 def two_ranks(folder):
     for layout in ({"pipeline": 2}, {"tensor": 2}, {"tensor": 2, "expert": 2}, {"context": 2}, {"expert": 2}):
         check_replay(Path(folder), runtime_for(recompute=True, **layout))
+    # With two packs in flight, experts that are recomputed on their own must find their own pack's routing.
+    check_replay(Path(folder), runtime_for(recompute="selective", pipeline=2))
 
 
 @pytest.mark.slow
