@@ -3,11 +3,12 @@
 import math
 import warnings
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed import finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig as MegatronOptimizerConfig
 from megatron.core.optimizer import get_megatron_optimizer
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch.nn import Parameter
 from prime_megatron.backend import cpu_compat
 from prime_megatron.backend.model import Loss, Model, NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
+from prime_megatron.backend.replicas import replicate
 from prime_megatron.config.optimizer import OptimizerConfig
 from prime_megatron.errors import RunError
 
@@ -41,16 +43,6 @@ def learning_rate(config: OptimizerConfig, step: int, total_steps: float) -> flo
     return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2)
 
 
-class _SingleReplica(DistributedDataParallel):
-    """There is nothing to exchange, and gloo would still copy the whole buffers to do it."""
-
-    def finish_grad_sync(self, *_: object, **__: object) -> None:
-        pass
-
-    def start_param_sync(self, *_: object, **__: object) -> None:
-        pass
-
-
 def _fuse_accumulation(parameters: list[Parameter]) -> None:
     from prime_megatron.kernels.numba.elementwise import accumulate
 
@@ -71,15 +63,9 @@ class Learner:
         self.updates = 0
         """Adam's step count."""
         groups, dtype = model.mesh.groups, model.runtime.dtype
-        replicated = any(model.mesh.replicas_of(shard.parameter).size() > 1 for shard in model.shards)
         model.mesh.make_current()
         with cpu_compat.constructing(), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-            self._ddp = (DistributedDataParallel if replicated else _SingleReplica)(
-                model.trunk.config,
-                DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True),
-                model.module,
-                pg_collection=groups,
-            )
+            self._ddp = replicate(model)
         with cpu_compat.constructing(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             settings = MegatronOptimizerConfig(
                 lr=config.lr,
@@ -114,13 +100,18 @@ class Learner:
         names = MOMENTS if self.model.runtime.dtype == torch.float32 else ("weights", *MOMENTS)
         return [owned.state[name] for owned in self.owned.values() for name in names]
 
+    def updating(self) -> AbstractContextManager[None]:
+        """A block of updates, in which each one's new weights may still be arriving as the next pass starts."""
+        return self._ddp.deferring_gathers()
+
     def backward(
         self, sequences: Sequences, budget: Budget, next_tokens: NextTokens | None, loss: Loss, head_only: bool = False
     ) -> Tensor:
         """Compute the gradient of the summed loss. Returns the outputs, as `Model.infer` does."""
         self._ddp.zero_grad_buffer()
         self._optimizer.zero_grad()
-        with torch.set_grad_enabled(not head_only):
+        reducing = self._ddp.reducing_at_the_end() if head_only else self._ddp.reducing_in_last_pack()
+        with torch.set_grad_enabled(not head_only), reducing:
             outputs = self.model.run(self._ddp, sequences, budget, next_tokens, loss)
         if head_only:
             finalize_model_grads([self._ddp], pg_collection=self.model.mesh.groups)
@@ -148,6 +139,7 @@ class Learner:
             if norm > self.config.grad_clip and group["params"]:
                 torch._foreach_mul_([main.grad for main in group["params"]], self.config.grad_clip / (norm + 1e-6))
         self._optimizer.step_with_ready_grads()
+        self._ddp.gather_weights()
         self.updates += 1
         return norm
 
@@ -172,7 +164,7 @@ class Learner:
         """Make the model's weights those of the master copy."""
         for part in self._parts:
             part._copy_main_params_to_model_params()
-        self._ddp.start_param_sync(force_sync=True)
+        self._ddp.gather_weights()
 
     def _create_state(self) -> Iterator[tuple[Parameter, OwnedRange]]:
         """Now, not in the first update: it has to be there to be loaded into, and to be offloaded."""

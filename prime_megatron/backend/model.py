@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import repeat, tee
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,7 +11,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.pipeline_parallel import schedules
-from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -18,13 +18,16 @@ from prime_megatron.backend.gathering import gather_tensors
 from prime_megatron.backend.gpt import Runtime, build_trunk
 from prime_megatron.backend.layers import PackLayout, Routing
 from prime_megatron.backend.packing import Budget, Pack, Packer, Sequences
+from prime_megatron.backend.pipeline import StageLink
+from prime_megatron.backend.replay import fetch_experts
 from prime_megatron.backend.shards import find_shards, shared_out
 from prime_megatron.distributed.world import gather
 from prime_megatron.kernels.attention import Segments
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.kernels.log_probs import token_log_probs
 from prime_megatron.kernels.selfcheck import check_kernels
-from prime_megatron.models.files import WeightReader, write_model
+from prime_megatron.kernels.transfer import to_device
+from prime_megatron.models.files import ModelUse, WeightReader, write_model
 from prime_megatron.models.tensors import Adapter
 
 # A pack's outputs [reads, 2] to its share of the loss. Shares are summed over packs and ranks, never averaged.
@@ -41,13 +44,27 @@ class NextTokens:
 
 
 class Model:
-    """With `classify`, the head gives two logits; a language model then gets a new head that starts at 0."""
+    """This rank's part of a model. With `classify`, its head gives two logits.
+
+    A language model then gets a new head, which starts at its own rows for `label_tokens`, or else at 0.
+    """
 
     adapter: Adapter | None = None
 
-    def __init__(self, folder: Path, runtime: Runtime, *, trainable: bool, classify: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        runtime: Runtime,
+        *,
+        trainable: bool,
+        classify: bool = False,
+        label_tokens: tuple[int, int] | None = None,
+    ) -> None:
         self.folder, self.runtime, self.mesh = folder, runtime, runtime.mesh
-        reader = WeightReader(folder, "language" if not classify else "new_prm" if trainable else "prm")
+        use: ModelUse = "language"
+        if classify:
+            use = "new_prm" if trainable else "prm"
+        reader = WeightReader(folder, use, runtime.dtype, label_tokens)
         self.head, self.config_changes = reader.head, reader.config_changes
         self.specs = shared_out(reader.specs, self.mesh)
         self.architecture = architecture = reader.architecture
@@ -134,32 +151,36 @@ class Model:
                 if loss and forward_only:
                     share.backward()
                 if groups.tp.rank() == groups.cp.rank() == 0:
-                    outputs[pack.slots.to(mesh.device)] = values.detach()
+                    outputs[to_device(pack.slots, mesh.device)] = values.detach()
                 return share, no_tokens, None
 
             layout = self._layout(pack)
             if self.architecture.experts:
-                layout.routing = self._routing(pack, sequences)
+                layout.routing = self._routing(pack, next(replayed))
                 loads.append(layout.routing.load)
-            token_ids = pack.token_ids.chunk(groups.cp.size())[groups.cp.rank()].to(mesh.device)
+            token_ids = to_device(pack.token_ids.chunk(groups.cp.size())[groups.cp.rank()], mesh.device)
             return module(token_ids[None], None, None, packed_seq_params=layout), finish
 
         count, packs = self._packer.pack(sequences, budget)
-        pipelined = groups.pp.size() > 1
-        schedule = (
-            schedules.forward_backward_pipelining_without_interleaving
-            if pipelined
-            else schedules.forward_backward_no_pipelining
-        )
+        replayed: Iterator[Tensor | None] = repeat(None)
+        if sequences.experts is not None:
+            laid_out, width = list(packs), self.architecture.layers * self.architecture.experts_per_token
+            packs, replayed = iter(laid_out), iter(fetch_experts(laid_out, sequences, *self._token_share, width))
+        schedule, link = schedules.forward_backward_no_pipelining, None
+        if groups.pp.size() > 1:
+            packs, arriving = tee(packs)
+            token_counts = (len(pack.token_ids) // self._packer.multiple for pack in arriving)
+            schedule = schedules.forward_backward_pipelining_without_interleaving
+            link = StageLink(groups.pp, self.trunk.config, token_counts)
         schedule(
             forward_step_func=forward_step,
             data_iterator=packs,
             model=module,
             num_microbatches=count,
-            seq_length=groups.tp.size(),  # unused: the stages exchange each pack's shape
+            seq_length=groups.tp.size(),  # unused: each pack has its own length
             micro_batch_size=1,
             forward_only=forward_only,
-            p2p_communicator=P2PCommunicator(groups.pp, self.trunk.config) if pipelined else None,
+            p2p_communicator=link,
             pg_collection=groups,
         )
         if mesh.size > 1:
@@ -175,23 +196,23 @@ class Model:
         if self.runtime.kernels.layers == "transformer_engine":
             starts, longest = segments.offsets[0], max(pack.segment_lengths)
             return PackLayout("thd", starts, starts, max_seqlen_q=longest, max_seqlen_kv=longest)
-        angles = pack.positions.to(device)[:, None] * self._frequencies
+        angles = to_device(pack.positions, device)[:, None] * self._frequencies
         return PackLayout("thd", segments=segments, cos=angles.cos(), sin=angles.sin())
 
-    def _routing(self, pack: Pack, sequences: Sequences) -> Routing:
+    @property
+    def _token_share(self) -> tuple[int, int]:
+        """Which part of a pack's tokens this rank's routers see, and how many parts there are."""
+        context, tensor = self.mesh.groups.cp, self.mesh.groups.tp
+        return context.rank() * tensor.size() + tensor.rank(), context.size() * tensor.size()
+
+    def _routing(self, pack: Pack, experts: Tensor | None) -> Routing:
         """Only bodies are counted and replayed: how often a prompt is in the packs depends on the layout."""
-        groups, device, shape = self.mesh.groups, self.mesh.device, self.architecture
-        share = len(pack.token_ids) // (groups.cp.size() * groups.tp.size())
-        start = (groups.cp.rank() * groups.tp.size() + groups.tp.rank()) * share
-
-        def own(values: Tensor) -> Tensor:
-            whole = values.new_zeros(len(pack.token_ids), *values.shape[1:]).index_copy_(0, pack.in_bodies, values)
-            return whole[start : start + share].to(device)
-
+        device, (part, parts) = self.mesh.device, self._token_share
         replayed = None
-        if sequences.experts is not None and pack.rows:
-            replayed = own(torch.cat([sequences.experts[row] for row in pack.rows])).unflatten(1, (shape.layers, -1))
-        counted = own(torch.ones_like(pack.in_bodies, dtype=torch.bool))
+        if experts is not None and pack.rows:
+            replayed = to_device(experts, device).unflatten(1, (self.architecture.layers, -1))
+        in_body = torch.zeros_like(pack.token_ids, dtype=torch.bool).index_fill_(0, pack.in_bodies, True)
+        counted = to_device(in_body.chunk(parts)[part], device)
         return Routing(replayed, counted, torch.zeros_like(self.expert_load, device=device))
 
     def _head(self, hidden: Tensor, pack: Pack, next_tokens: NextTokens | None) -> Tensor:
@@ -201,7 +222,7 @@ class Model:
         share = len(pack.token_ids) // group.size()
         own = (pack.read_at // share == group.rank()).nonzero()[:, 0]
         values = self._read(hidden, pack.read_at[own] % share, pack.slots[own], next_tokens)
-        placed = values.new_zeros(len(pack.slots), 2).index_copy(0, own.to(values.device), values)
+        placed = values.new_zeros(len(pack.slots), 2).index_copy(0, to_device(own, values.device), values)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(placed, group)
 
     def _read(self, hidden: Tensor, read_at: Tensor, slots: Tensor, next_tokens: NextTokens | None) -> Tensor:
@@ -212,13 +233,13 @@ class Model:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, split, group=tp)
         elif split:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=tp)
-        hidden = F.embedding(read_at.to(device), hidden.squeeze(1))
+        hidden = F.embedding(to_device(read_at, device), hidden.squeeze(1))
         if next_tokens is None:
             return self.trunk.output_layer(hidden).float()
         log_probs, entropy = token_log_probs(
             hidden,
             self.trunk.vocabulary_weight,
-            next_tokens.targets[slots].to(device, torch.long),
+            to_device(next_tokens.targets[slots].long(), device),
             vocab_size=self.architecture.vocab_size,
             temperature=next_tokens.temperature,
             group=tp if tp.size() > 1 else None,

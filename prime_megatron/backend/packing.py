@@ -28,7 +28,7 @@ class Sequences:
     reads: list[Tensor] | None = None
     """Positions within each body; -1 is the prompt's last token. None: all of them, from -1 on."""
     experts: list[Tensor] | None = None
-    """To replay, for each body: [tokens, layers * experts per token], as `Routing` takes them."""
+    """To replay, for each body: [tokens, layers * experts per token], as `Routing` takes them. Read on rank 0 only."""
     left_out: frozenset[int] = frozenset()
     """Rows that the pass does not run. Their outputs are 0."""
 

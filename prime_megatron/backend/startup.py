@@ -52,4 +52,6 @@ def check_attention(runtime: Runtime, shape: Architecture, length: int, budget: 
 def create_mesh(config: ParallelConfig) -> Mesh:
     logging.getLogger("megatron").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # Megatron's calls
+    # Where a bucket ends inside a layer, that layer may ask for two buckets in the other order. Nothing is lost.
+    warnings.filterwarnings("ignore", "The next bucket's parameter all-gather")
     return Mesh.create(config)

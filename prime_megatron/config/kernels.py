@@ -21,7 +21,7 @@ class KernelsConfig(Section):
     """Products with weights, in the local layers, the head and the embedded engine. `avx512`: compiled for bfloat16
     on a CPU with AVX512-BF16; `auto` takes it unless that also has AMX."""
     log_probs: Literal["auto", "triton", "transformer_engine", "numba", "cpu", "torch"] = "auto"
-    """Log-probs and entropy in the chunked head. `transformer_engine` is its fused cross-entropy (2.19 or newer)."""
+    """Log-probs and entropy in the chunked head. `transformer_engine` is its fused cross-entropy."""
     step_weights: Literal["auto", "triton", "transformer_engine", "torch"] = "auto"
     """PURE's min-form weighting. `transformer_engine` is its fused masked softmax, which works in 16 bits."""
     elementwise: Literal["auto", "triton", "numba", "cpu", "torch"] = "auto"
@@ -33,6 +33,9 @@ class KernelsConfig(Section):
     """The experts' products, in either kind of layers. `grouped`: one call for all experts. `torch`: a loop."""
     gradient_accumulation_fusion: bool = True
     """Add weight gradients straight into the fp32 buffer, on a GPU that has Apex's extension for it."""
+    overlap_collectives: bool = True
+    """On GPUs, reduce the gradients during the last backward pass, and gather the new weights during the next
+    update's first forward pass."""
     share_prompts: bool = True
     """In the local layers, a pack has one copy of a prompt for all its responses, and one of a system prompt."""
     max_logprob_gap: float | None = Field(default=None, gt=0)

@@ -1,6 +1,5 @@
 """Resolves the `kernels` config, once, into what this machine will run."""
 
-import importlib.metadata
 import importlib.util
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,8 +9,6 @@ import torch
 from prime_megatron.config.kernels import KernelsConfig
 from prime_megatron.errors import UserError
 
-# Older cross-entropy kernels overwrite the logits during the forward pass.
-_OLDEST_TRANSFORMER_ENGINE = (2, 19)
 # What "auto" tries, fastest first. The last of each runs anywhere.
 _PREFERENCES = {
     "layers": ("transformer_engine", "local"),
@@ -38,6 +35,7 @@ class Kernels:
     experts: str = "torch"
     products: str = "torch"
     gradient_accumulation_fusion: bool = False
+    overlap_collectives: bool = False
 
     def describe(self) -> str:
         fusion = ", fused gradient accumulation" if self.gradient_accumulation_fusion else ""
@@ -51,8 +49,10 @@ class Kernels:
 
 def choose_kernels(config: KernelsConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
     chosen: dict[str, Any] = {key: choose_backend(key, getattr(config, key), device, dtype) for key in _MODEL_KEYS}
-    fusion = config.gradient_accumulation_fusion and device.type == "cuda"
-    return Kernels(**chosen, gradient_accumulation_fusion=fusion and _installed("fused_weight_gradient_mlp_cuda"))
+    on_gpu = device.type == "cuda"
+    fusion = config.gradient_accumulation_fusion and on_gpu and _installed("fused_weight_gradient_mlp_cuda")
+    overlap = config.overlap_collectives and on_gpu
+    return Kernels(**chosen, gradient_accumulation_fusion=fusion, overlap_collectives=overlap)
 
 
 def choose_backend(key: str, asked: str, device: torch.device, dtype: torch.dtype) -> str:
@@ -83,7 +83,7 @@ def _unmet_need(backend: str, device: torch.device, dtype: torch.dtype) -> str |
     if backend == "triton":
         return None if _installed("triton") else "the triton package"
     if backend == "transformer_engine":
-        return None if _has_transformer_engine() else "TransformerEngine 2.19 or newer"
+        return None if _installed("transformer_engine") else "TransformerEngine"
     if dtype == torch.float32:
         return "model.dtype=bfloat16"
     capability, name = ((9, 0), "a Hopper") if backend == "cudnn" else ((8, 0), "an Ampere")
@@ -92,10 +92,3 @@ def _unmet_need(backend: str, device: torch.device, dtype: torch.dtype) -> str |
 
 def _installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
-
-
-def _has_transformer_engine() -> bool:
-    if not _installed("transformer_engine"):
-        return False
-    major, minor = importlib.metadata.version("transformer_engine").split(".")[:2]
-    return (int(major), int(minor)) >= _OLDEST_TRANSFORMER_ENGINE

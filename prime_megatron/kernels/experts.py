@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from prime_megatron.kernels.transfer import to_device
+
 
 def route(
     x: Tensor, weight: Tensor, count: int, renormalise: bool, given: Tensor | None = None
@@ -26,5 +28,5 @@ def grouped_linear(x: Tensor, weights: Tensor, counts: Tensor, *, backend: str) 
     _, outputs, inputs = weights.shape
     if inputs % 8 or outputs % 8:  # the kernel takes rows of whole 16-byte words
         x, weights = F.pad(x, (0, -inputs % 8)), F.pad(weights, (0, -inputs % 8, 0, -outputs % 8))
-    product = F.grouped_mm(x, weights.mT, offs=counts.to(x.device).cumsum(0, dtype=torch.int32))
+    product = F.grouped_mm(x, weights.mT, offs=to_device(counts, x.device).cumsum(0, dtype=torch.int32))
     return product[:, :outputs] if outputs % 8 else product

@@ -8,6 +8,8 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from prime_megatron.kernels.transfer import to_device
+
 
 @dataclass(frozen=True)
 class Segments:
@@ -52,7 +54,7 @@ class Segments:
     def offsets(self) -> tuple[Tensor, Tensor]:
         """Where each segment's queries start, and its gathered keys: int32 [segments + 1] each."""
         queries, keys = (
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(self.device, non_blocking=True)
+            to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), self.device)
             for lengths in (self.query_lengths, self.key_lengths)
         )
         return queries, keys
@@ -62,4 +64,4 @@ class Segments:
         """The tokens that each segment attends to, one segment after another. None if that is the pack as it is."""
         if not any(length for _, length in self.prefixes):
             return None
-        return torch.cat(self.visible_tokens).to(self.device, non_blocking=True)
+        return to_device(torch.cat(self.visible_tokens), self.device)

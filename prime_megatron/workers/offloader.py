@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -19,6 +19,7 @@ class Offloader:
         self._config, self._announce = config, announce
         self._parts: dict[tuple[ModelName, Part], Offloadable] = {}
         self._bases: dict[ModelName | None, ModelName] = {}
+        self._learners: dict[ModelName | None, Learner] = {}
         self._seconds: dict[str, float] = defaultdict(float)
 
     def add(self, name: ModelName, model: Model, learner: Learner | None = None, base: ModelName | None = None) -> None:
@@ -28,6 +29,7 @@ class Offloader:
         if base:
             self._bases[name] = base
         if learner:
+            self._learners[name] = learner
             self._parts[name, "gradients"] = Offloadable(learner.gradient_buffers, keep=False)
             self._parts[name, "optimizer"] = Offloadable(learner.optimizer_tensors)
         self.load_for("rollout")
@@ -46,7 +48,9 @@ class Offloader:
         started = time.perf_counter()
         self._announce(phase)
         self.load_for(phase, at_work)
-        yield
+        learner = self._learners.get(at_work) if phase in ("policy_update", "reward_update") else None
+        with learner.updating() if learner else nullcontext():
+            yield
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         self._seconds[f"time/{phase}"] += time.perf_counter() - started

@@ -16,6 +16,7 @@ from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import start_runtime
 from prime_megatron.config import load_config
 from prime_megatron.config.optimizer import OptimizerConfig
+from tests.gpu_paths.patches import small_buckets
 from tests.ranks import on_ranks
 from tests.tiny import tiny_model, tiny_tokenizer
 
@@ -54,11 +55,12 @@ def models(tmp_path_factory):
     return folder
 
 
-def runtime_for(recompute=False, share=True, **parallel):
+def runtime_for(recompute=False, share=True, overlap=False, **parallel):
     values = {"run": {"dir": "."}, "model": {"path": ".", "dtype": "float32"}, "parallel": parallel}
     config = load_config(values)
     runtime = start_runtime(config.parallel, config.model, config.kernels)
-    return dataclasses.replace(runtime, recompute_activations=recompute, share_prompts=share)
+    kernels = dataclasses.replace(runtime.kernels, overlap_collectives=overlap)
+    return dataclasses.replace(runtime, kernels=kernels, recompute_activations=recompute, share_prompts=share)
 
 
 def some_rows(prompt_length=5, lengths=((1, 9, 4), (6, 1), (3,))):
@@ -121,7 +123,7 @@ def check_parity(folder, runtime, max_tokens=16, rows=None):
     model = Model(folder, runtime, trainable=True)
     learner = Learner(model, OPTIMIZER)
 
-    for _ in range(2):
+    def update():
         expected = plain_outputs(hf, sequences, responses)
         adam.zero_grad()
         (expected * weights).sum().backward()
@@ -135,6 +137,10 @@ def check_parity(folder, runtime, max_tokens=16, rows=None):
         assert norm > OPTIMIZER.grad_clip
         assert learner.step(0.0, OPTIMIZER.lr) == pytest.approx(norm.item(), rel=1e-4)
         adam.step()
+
+    with learner.updating():
+        update()
+        update()
 
     model.export(folder.with_name("exported"))
     exported = transformers.AutoModelForCausalLM.from_pretrained(folder.with_name("exported"))
@@ -151,7 +157,7 @@ def test_one_rank(models, name):
     check_parity(models / name, runtime_for())
 
 
-@pytest.mark.parametrize("options", [{"recompute": True}, {"share": False}])
+@pytest.mark.parametrize("options", [{"recompute": True}, {"recompute": "selective"}, {"share": False}])
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_moe"])
 def test_recomputation_and_unshared_prompts(models, name, options):
     check_parity(models / name, runtime_for(**options), max_tokens=1000)
@@ -195,13 +201,21 @@ def two_ranks(models):
         check_parity(models / "qwen3_moe", runtime_for(expert=2), max_tokens=8, rows=some_rows(lengths=lengths))
     check_parity(models / "qwen2", runtime_for(expert=2))  # a dense model beside one with experts
 
+    small_buckets()
+    check_parity(models / "llama", runtime_for(overlap=True), max_tokens=8)
+    check_parity(models / "qwen2", runtime_for(overlap=True, recompute=True), rows=some_rows(lengths=((7,),)))
+    check_parity(models / "qwen3_moe", runtime_for(overlap=True, expert=2, recompute="selective"), max_tokens=8)
+
 
 def four_ranks(models):
     models = Path(models)
+    small_buckets()
     check_parity(models / "llama", runtime_for(tensor=2, pipeline=2, recompute=True))
     check_parity(models / "llama", runtime_for(pipeline=4))
     check_parity(models / "attention_bias", runtime_for(tensor=4))  # two ranks hold only vocabulary padding
     check_parity(models / "qwen3", runtime_for(tensor=2), rows=some_rows(lengths=((7,),)))
+    check_parity(models / "biases", runtime_for(overlap=True, tensor=2, recompute="selective"), max_tokens=8)
+    check_parity(models / "llama", runtime_for(overlap=True, pipeline=2), max_tokens=8)  # tied embeddings
     check_parity(models / "qwen3", runtime_for(pipeline=2), rows=some_rows(lengths=((7,),)))
     for layout in ({"context": 4}, {"context": 2, "tensor": 2}, {"context": 2, "pipeline": 2}):
         check_parity(models / "qwen3", runtime_for(**layout))

@@ -30,19 +30,16 @@ def no_startup_checks():
 
 def small_buckets():
     """Give a tiny model several gradient buckets, as a real one has."""
-    learner = import_module("prime_megatron.backend.learner")
-    learner.DistributedDataParallelConfig = partial(learner.DistributedDataParallelConfig, bucket_size=8000)
+    replicas = import_module("prime_megatron.backend.replicas")
+    replicas.DistributedDataParallelConfig = partial(replicas.DistributedDataParallelConfig, bucket_size=3000)
 
 
 def tokens_from_seeds():
     """Make the embedded engine's tokens depend on the seeds alone, so that two runs train on the same responses."""
-    engine = import_module("prime_megatron.rollout.engines.embedded.batch")
-    sample = engine.sample
 
     def sample_uniformly(logits, uniforms, sampling):
         tokens = (uniforms[:, 1] * logits.shape[1]).long()
         log_probs = (logits.float() / (sampling.temperature or 1.0)).log_softmax(1)
         return tokens, log_probs.gather(1, tokens[:, None])[:, 0]
 
-    assert callable(sample)
-    engine.sample = sample_uniformly
+    import_module("prime_megatron.rollout.engines.embedded.batch").sample = sample_uniformly
