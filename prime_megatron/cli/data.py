@@ -2,13 +2,13 @@
 
 import json
 import sys
-import textwrap
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from prime_megatron.cli.data_sft import describe_demonstrations
 from prime_megatron.config import load_config
 from prime_megatron.config.data import DataConfig
 from prime_megatron.data import answers
@@ -20,39 +20,56 @@ from prime_megatron.data.stepwise import STEP_COLUMNS, load_stepwise
 from prime_megatron.data.stream import PromptStream, messages_for, overlong_note, render
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.values import BadRow
+from prime_megatron.errors import UserError
 from prime_megatron.models.hub import fetch_model
 from prime_megatron.support.text import printable
 
 _SHOWN_ROWS = 3
 _SHOWN_CHARACTERS = 400
+_SHOWN_SFT_CHARACTERS = 2000
 
 Summary = dict[str, Any]
 
 
 def main(arguments: Namespace) -> None:
-    config = load_config(arguments.config) if arguments.config else None
-    tokenizer = Tokenizer(fetch_model(config.model.path, weights=False)) if config else None
-    describe(arguments.files, config.data if config else DataConfig(), arguments.json, tokenizer)
+    if arguments.sft and not arguments.config:
+        raise UserError("--sft needs --config CONFIG, whose model has the chat template and the tokenizer.")
+    if not arguments.config:
+        describe(arguments.files, DataConfig(), arguments.json)
+        return
+    config = load_config(arguments.config)
+    tokenizer = Tokenizer(fetch_model(config.model.path, weights=False))
+    if arguments.sft:
+        _print(*describe_demonstrations(arguments.files, config.prompting, config.rollout, tokenizer), arguments.json)
+    else:
+        describe(arguments.files, config.prompting, arguments.json, tokenizer)
 
 
 def describe(files: Sequence[str], config: DataConfig, as_json: bool, tokenizer: Tokenizer | None = None) -> None:
     """With a `tokenizer`, over-long prompts are counted; with data.val_files, the prompts shared with those."""
     stepwise = not config.columns.question and _holds_steps(files, config)
-    summary, notes = _solutions(files) if stepwise else _prompts(files, config, tokenizer)
+    _print(*(_solutions(files) if stepwise else _prompts(files, config, tokenizer)), as_json)
+
+
+def _print(summary: Summary, notes: list[str], as_json: bool) -> None:
     if as_json:
+        summary = summary | {"notes": notes}
         print(json.dumps(from_json(to_json(summary, inf_nan_mode="null", bytes_mode="hex")), indent=2))  # in ASCII
         return
-    rows = ["\n".join(_field(key, value) for key, value in row.items()) for row in summary["first_rows"]]
+    rows = ["\n".join(_fields(row)) for row in summary["first_rows"]]
     encoding = sys.stdout.encoding or "utf-8"
     print("\n\n".join(["\n".join(notes), *rows]).encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _field(key: str, value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    if len(text) > _SHOWN_CHARACTERS:
-        half = _SHOWN_CHARACTERS // 2
-        text = f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}"
-    return f"{key:<14}{textwrap.indent(printable(text), ' ' * 14).lstrip(' ')}"
+def _fields(row: dict[str, Any]) -> Iterator[str]:
+    limit = _SHOWN_SFT_CHARACTERS if "trained" in row else _SHOWN_CHARACTERS
+    for key, value in row.items():
+        for each in value if key == "trained" else [value]:
+            text = each if isinstance(each, str) else json.dumps(each, ensure_ascii=False, default=str)
+            if len(text) > limit:
+                half = limit // 2
+                text = f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}"
+            yield f"{key:<14}" + printable(text).replace("\n", "\n" + " " * 14)
 
 
 def _holds_steps(files: Sequence[str], config: DataConfig) -> bool:
@@ -68,7 +85,10 @@ def _prompts(files: Sequence[str], config: DataConfig, tokenizer: Tokenizer | No
     dataset = Dataset.load(files, config)
     others = [name for name in config.val_files if name not in files]
     validation = Dataset.load(others, config) if others else None
-    notes = dataset.notes(validation)
+    notes = dataset.notes()
+    as_training = config.model_copy(update={"train_files": list(files)})
+    if held_out := int(dataset.also_in_validation(as_training, validation).sum()):
+        notes.append(f"Rows that are also in data.val_files, and that training leaves out: {held_out:,}.")
     summary: Summary = {
         "rows": len(dataset),
         "distinct_prompts": dataset.distinct_prompts,
@@ -78,6 +98,7 @@ def _prompts(files: Sequence[str], config: DataConfig, tokenizer: Tokenizer | No
         "code_rows": dataset.code_rows,
         "dropped": dataset.dropped,
         "shared_with_validation": None if validation is None else dataset.shared_prompts(validation),
+        "held_out": held_out,
         "overlong_prompts": None,
         "sources": dataset.rows_by_source,
         "files": dataset.files(),
@@ -86,10 +107,11 @@ def _prompts(files: Sequence[str], config: DataConfig, tokenizer: Tokenizer | No
     if tokenizer is None:
         notes.append("Over-long prompts are counted with --config CONFIG, which names the tokenizer and the limit.")
     else:
-        overlong, seen = PromptStream(dataset, tokenizer, config, None).count_overlong()
+        stream = PromptStream(dataset, tokenizer, config, None)
+        overlong, seen = stream.count_overlong()
         summary["overlong_prompts"] = round(overlong / seen * len(dataset))
         summary["overlong_is_estimate"] = seen < len(dataset)
-        notes.append(overlong_note(overlong, seen, len(dataset), config))
+        notes += [overlong_note(overlong, seen, len(dataset), config), *stream.unseen_notes()]
     summary["first_rows"] = [_shown(dataset, index, config, tokenizer) for index in range(len(dataset))[:_SHOWN_ROWS]]
     return summary, notes
 

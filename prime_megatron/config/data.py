@@ -11,13 +11,13 @@ class Columns(Section):
     """Column names, for a file whose layout is not recognised. A dot reaches into an object: `meta.answer`."""
 
     question: str | None = None
-    """The problem: text, or a list of messages with `role` and `content`."""
+    """The problem: text, or a list of messages. Names in braces join several columns: `"{Body} {Question}"`."""
 
     answer: str | None = None
     """The final answer, or a code problem's tests."""
 
     response: str | None = None
-    """`sft`: the text to learn. Default: `response`, `completion`, the last assistant message, or `solution`."""
+    """`sft`: the text to learn. Default: `response`, `completion`, the assistant's messages, `solution` or `output`."""
 
     source: str | None = None
     """The name that a row's metrics go under. Default: `data_source`, or else the file's name."""

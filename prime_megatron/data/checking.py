@@ -3,18 +3,22 @@
 import hashlib
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic_core import to_json
 
 from prime_megatron.config.data import DataConfig
 from prime_megatron.data import answers, layouts
+from prime_megatron.data.chat.messages import Messages
 from prime_megatron.data.layouts import DatasetLayout, Field
+from prime_megatron.data.questions import left_out_note, read_question
 from prime_megatron.data.rows import Block, as_row, unpack
 from prime_megatron.data.sources import Source
+from prime_megatron.data.store import StoredTable
 from prime_megatron.data.values import BadRow
 from prime_megatron.errors import UserError
 
@@ -29,6 +33,7 @@ FACTS = pa.schema(
         "is_code": pa.bool_(),
         "data_source": pa.string(),
         "layout": pa.string(),
+        "left_out": pa.string(),  # columns that look like part of the question
         "fault": pa.string(),  # why the row is left out
     }
 )
@@ -61,6 +66,20 @@ def text_key(text: str) -> int:
     return int.from_bytes(hashlib.sha1(text.strip().encode(), usedforsecurity=False).digest()[:8])
 
 
+def answer_sum(truth: Any) -> int:
+    return _answer_facts(truth, None)[0]
+
+
+def left_out_notes(tables: Sequence[StoredTable], kept: np.ndarray, place: Callable[[int], str]) -> list[str]:
+    """Name the unread columns that look like part of the question. `place` takes an index into `kept`."""
+    named = pa.chunked_array([chunk for table in tables for chunk in table.chunks("left_out")])
+    rows = np.flatnonzero(named.is_valid().to_numpy()[kept])
+    if not len(rows):
+        return []
+    columns = dict.fromkeys(name for each in named.take(kept[rows]).unique().to_pylist() for name in each.split(", "))
+    return [left_out_note(", ".join(columns), len(rows), place(rows[0]))]
+
+
 def _looks_like_code(question: str, cell: Any) -> bool:
     return bool(_ASKS_FOR_CODE.search(question) or (isinstance(cell, str) and _PROGRAM.match(cell)))
 
@@ -75,21 +94,18 @@ def _answer_facts(truth: Any, cell: Any) -> tuple[int, bool, bool]:
     return zlib.crc32(truth.encode()) or 1, _DECIMAL_COMMA.fullmatch(truth) is not None, has_dot
 
 
-def _prompt_key(question: str, messages: layouts.Messages | None) -> int:
-    return text_key(question if messages is None else _MESSAGE_BREAK.join([turn["content"] for turn in messages]))
-
-
-def question_key(question: str, messages: layouts.Messages | None) -> int:
+def question_key(question: str, messages: Messages | None) -> int:
     """Hash what the user asks, so that a held-out question is recognised under any system message."""
     if messages is not None:
         question = _MESSAGE_BREAK.join([turn["content"] for turn in messages if turn["role"] == "user"])
     return text_key(question.replace("\r\n", "\n"))
 
 
-def _keys(question: str, messages: layouts.Messages | None) -> tuple[int, int]:
+def _keys(question: str, messages: Messages | None, preamble: str = "") -> tuple[int, int]:
     """prompt_key and question_key."""
-    key = _prompt_key(question, messages)
-    return key, key if messages is None else question_key(question, messages)
+    text = question if messages is None else _MESSAGE_BREAK.join([turn["content"] for turn in messages])
+    key = text_key(preamble + text)
+    return key, key if messages is None and not preamble else question_key(question, messages)
 
 
 def facts_by_row(block: Block, find_layout: FindLayout) -> list[pa.Array]:
@@ -99,15 +115,15 @@ def facts_by_row(block: Block, find_layout: FindLayout) -> list[pa.Array]:
         try:
             row = as_row(stored)
             layout = find_layout(tuple(row))
-            question, messages, truth, ability, data_source, _ = layout.read(row)
-            keys = _keys(question, messages)
+            problem = layout.read(row)
+            keys, is_code = _keys(problem.question, problem.messages, problem.preamble), problem.ability == "code"
             cell = layouts.value_at(row, layout.answer[0]) if layout.answer else None
-            is_raw_math = ability != "code" and messages is None
-            suspect = is_raw_math and (layout.has_code_columns or _looks_like_code(question, cell))
-            is_code = ability == "code"
-            facts.append((*keys, *_answer_facts(truth, cell), suspect, is_code, data_source, layout.name, None))
+            is_raw_math = not is_code and problem.messages is None
+            suspect = is_raw_math and (layout.has_code_columns or _looks_like_code(problem.question, cell))
+            names = problem.data_source, layout.name, ", ".join(problem.left_out) or None
+            facts.append((*keys, *_answer_facts(problem.ground_truth, cell), suspect, is_code, *names, None))
         except BadRow as fault:
-            facts.append((0, 0, 0, False, False, False, False, None, None, str(fault)))
+            facts.append((0, 0, 0, False, False, False, False, None, None, None, str(fault)))
     return [pa.array(column, field.type) for column, field in zip(zip(*facts, strict=True), FACTS, strict=True)]
 
 
@@ -122,13 +138,13 @@ def facts_by_column(block: Block, find_layout: FindLayout) -> list[pa.Array] | N
     rows = block.rows
     try:
         layout = find_layout(tuple(field.name for field in rows.type))
-        if len(layout.answer) > 1 or layout.has_code_columns:
+        if len(layout.answer) > 1 or layout.has_code_columns or not layout.is_one_column:
             return None
         question, answer = _column(rows, layout.question), _column(rows, layout.answer[0] if layout.answer else ())
         if pa.types.is_list(question.type) or pa.types.is_large_list(question.type):
             keys = _message_keys(question)
         else:
-            keys = _by_value(question, lambda text: _keys(*layouts.read_question(text)), "prompt_key", "question_key")
+            keys = _by_value(question, lambda text: _keys(*read_question(text)), "prompt_key", "question_key")
             for values, pattern in ((question, _ASKS_FOR_CODE.pattern), (answer, f"^{_PROGRAM.pattern}")):
                 if _is_text(values) and pc.any(pc.match_substring_regex(values, pattern)).as_py():
                     return None
@@ -146,7 +162,7 @@ def facts_by_column(block: Block, find_layout: FindLayout) -> list[pa.Array] | N
         (sources,) = _by_value(_column(rows, layout.data_source), lambda v: (layouts.read_source(v),), "data_source")
     except (BadRow, _NotPlain):
         return None
-    names, faults = pa.repeat(layout.name, len(rows)), pa.nulls(len(rows), pa.string())
+    names, nothing = pa.repeat(layout.name, len(rows)), pa.nulls(len(rows), pa.string())
     return [
         *keys,
         *answer_facts,
@@ -154,7 +170,8 @@ def facts_by_column(block: Block, find_layout: FindLayout) -> list[pa.Array] | N
         pc.coalesce(declared_code, has_tests),
         sources,
         names,
-        faults,
+        nothing,
+        nothing,
     ]
 
 

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from prime_megatron.config.data import DataConfig
-from prime_megatron.data.checking import checked_batches
+from prime_megatron.data import earlier_fingerprints
+from prime_megatron.data.checking import checked_batches, left_out_notes
 from prime_megatron.data.held_out import held_out_names, held_out_note, is_among
 from prime_megatron.data.layouts import Problem, layout_finder
 from prime_megatron.data.sources import Source, find_sources
@@ -32,7 +33,7 @@ class Dataset:
         return cls(sources, tables, config)
 
     def __init__(self, sources: list[Source], tables: list[StoredTable], config: DataConfig) -> None:
-        self._sources, self._tables = sources, tables
+        self._sources, self._tables, self._config = sources, tables, config
         self.paths = [file for source in sources for file in source.files]
         self._find_layout = layout_finder(config.columns)
         self._starts = np.cumsum([0, *map(len, tables)])
@@ -95,10 +96,14 @@ class Dataset:
 
     def hold_out(self, config: DataConfig, validation: "Dataset | None") -> None:
         """Mark the rows that training must skip. `validation` holds all of `config.val_files`."""
-        if names := held_out_names(config):
-            if validation is None or names != config.val_files:
-                validation = Dataset.load(names, config)
-            self.held_out = is_among(*self.questions_and_answers(), validation.questions_and_answers())
+        self.held_out = self.also_in_validation(config, validation)
+
+    def also_in_validation(self, config: DataConfig, validation: "Dataset | None") -> np.ndarray:
+        if not (names := held_out_names(config)):
+            return np.zeros(len(self), dtype=bool)
+        if validation is None or names != config.val_files:
+            validation = Dataset.load(names, config)
+        return is_among(*self.questions_and_answers(), validation.questions_and_answers())
 
     def questions_and_answers(self) -> tuple[np.ndarray, np.ndarray]:
         """Return a hash of each row's question, and one of its answer."""
@@ -109,7 +114,17 @@ class Dataset:
 
     def earlier_fingerprints(self) -> list[str]:
         """Return the fingerprints that earlier versions gave these files."""
-        return [self.fingerprint]
+        keys, sums = self._fact("prompt_key"), self._fact("answer_sum")
+        for table, start in zip(self._tables, self._starts, strict=False):
+            rows = np.flatnonzero(keys[start : start + len(table)]).tolist()
+            if rows and table.is_table and self._find_layout(tuple(table.row(rows[0]))).is_one_column:
+                continue
+            for offset in rows:
+                row = table.row(offset)
+                keys[start + offset] = earlier_fingerprints.prompt_key(row, self._find_layout(tuple(row)))
+        if self._config.drop_unanswered:
+            keys[sums == 0] = 0
+        return [earlier_fingerprints.fingerprint(keys, self._config, sums)]
 
     def files(self) -> list[dict[str, Any]]:
         """Each file's name, its layouts and its rows, those left out included."""
@@ -151,7 +166,7 @@ class Dataset:
             notes.append(
                 f"Rows with no answer: {self.missing_answers:,}. The first: {self._place(self._unanswered[0])}."
             )
-        notes += self._doubts()
+        notes += [*left_out_notes(self._tables, self._kept, self.place), *self._doubts()]
         if self.held_out.any():
             first = self.place(int(self.held_out.argmax()))
             notes.append(f"{held_out_note(int(self.held_out.sum()), len(self))} The first: {first}.")

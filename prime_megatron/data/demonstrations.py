@@ -2,23 +2,38 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from prime_megatron.config.data import DataConfig
-from prime_megatron.data.checking import text_key
-from prime_megatron.data.layouts import Problem, known_columns, layout_finder, value_at
-from prime_megatron.data.rows import Row, as_row, column_name, unpack
+from prime_megatron.data import earlier_fingerprints
+from prime_megatron.data.chat.messages import Messages, as_list, is_trained, read_messages
+from prime_megatron.data.chat.thinking import CLOSE
+from prime_megatron.data.checking import answer_sum, left_out_notes, question_key, text_key
+from prime_megatron.data.dataset import Dataset
+from prime_megatron.data.held_out import held_out_names, held_out_note, is_among
+from prime_megatron.data.layouts import CONVERSATIONS, Problem, column_value, known_columns, layout_finder
+from prime_megatron.data.rows import Row, as_row, unpack
 from prime_megatron.data.sources import Source, find_sources
 from prime_megatron.data.store import locate, stored_table
-from prime_megatron.data.values import BadRow, parse_json, preview
+from prime_megatron.data.values import BadRow, preview
 from prime_megatron.errors import UserError
+from prime_megatron.support.text import printable
 
 _RESPONSES = ("response", "completion")
-Turns = list[dict[str, Any]]
-"""The messages that follow a prompt."""
+_OTHER_RESPONSES = ("solution", "output")
+_FACTS = pa.schema(
+    {
+        "key": pa.uint64(),  # a hash of the row's text, and 0 if the row is bad
+        "question_key": pa.uint64(),
+        "answer_sum": pa.uint32(),
+        "shape": pa.uint64(),  # a hash of what it asks of a chat template
+        "left_out": pa.string(),
+    }
+)
 
 
 class NoResponse(BadRow):
@@ -28,102 +43,186 @@ class NoResponse(BadRow):
 class Demonstrations:
     """Every row is checked at first, and becomes Python objects again when it is asked for."""
 
-    def __init__(self, files: Sequence[str], config: DataConfig, all_turns: bool = False) -> None:
-        """With `all_turns`, a conversation's prompt ends before the assistant's first message, and not its last."""
-        self._all_turns = all_turns
-        self._config, self._find_layout, sources = config, layout_finder(config.columns), find_sources(files)
-        options = f"responses {config.columns!r} {config.drop_bad_rows}" + " all turns" * all_turns
-        self._tables = [stored_table(source, options, self._checked_batches(source)) for source in sources]
+    def __init__(self, files: Sequence[str], config: DataConfig) -> None:
+        self._config, self._find_layout, self._sources = config, layout_finder(config.columns), find_sources(files)
+        options = f"responses {config.columns!r} {config.drop_bad_rows}"
+        self._tables = [stored_table(source, options, self._checked_batches(source)) for source in self._sources]
         self._starts = np.cumsum([0, *map(len, self._tables)])
-        keys = np.concatenate([table.numbers("key") for table in self._tables])
+        keys = self._fact("key")
         self._kept = np.flatnonzero(keys)
+        self.dropped = {"bad": len(keys) - len(self._kept), "duplicate": 0}
         if config.drop_duplicates:
             self._kept = self._kept[np.sort(np.unique(keys[self._kept], return_index=True)[1])]
+            self.dropped["duplicate"] = len(keys) - self.dropped["bad"] - len(self._kept)
         if not len(self._kept):
-            raise UserError(f"No rows are left of {sources[0].name}.")
-        self.dropped = len(keys) - len(self._kept)
+            raise UserError(f"No rows are left of {self._sources[0].name}.") from NoResponse()
         self.fingerprint = hashlib.sha256(keys[self._kept].tobytes()).hexdigest()[:16]
+        self.held_out = np.zeros(len(self._kept), dtype=bool)
+        """For each row, whether it is skipped. It keeps its place, so the order does not depend on `val_files`."""
 
     def __len__(self) -> int:
         return len(self._kept)
 
-    def __getitem__(self, index: int) -> tuple[Problem, str | Turns]:
+    def __getitem__(self, index: int) -> tuple[Problem, str | Messages]:
+        """Return a row's prompt, and its response: text, or messages that begin and end with one to train on."""
         part, offset = locate(self._starts, self._kept[index])
-        return self._read(self._tables[part].row(offset))
+        return self._read(self._tables[part].row(offset), self._tables[part].is_table)
+
+    def place(self, index: int) -> str:
+        """Return a row's file and line."""
+        part, offset = locate(self._starts, self._kept[index])
+        return self._sources[part].place(self._tables[part].cell("number", offset), self._tables[part].is_table)
+
+    def one_of_each_shape(self) -> list[int]:
+        """Return the first row of each kind that a chat template might treat differently."""
+        return sorted(np.unique(self._fact("shape")[self._kept], return_index=True)[1].tolist())
+
+    def hold_out(self) -> None:
+        """Mark the rows that training must skip."""
+        self.held_out = self.also_in_validation()
+
+    def also_in_validation(self) -> np.ndarray:
+        """For each row, whether its question is held out. A validation file need not have responses."""
+        parts = []
+        for name in held_out_names(self._config):
+            held_out = if_they_have_responses([name], self._config)
+            if isinstance(held_out, str):
+                parts.append(Dataset.load([name], self._config).questions_and_answers())
+            else:
+                parts.append(held_out.questions_and_answers())
+        if not parts:
+            return np.zeros(len(self), dtype=bool)
+        return is_among(*self.questions_and_answers(), [np.concatenate(each) for each in zip(*parts, strict=True)])
+
+    def questions_and_answers(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return a hash of all that the user says in each row, and one of its ground truth."""
+        return self._fact("question_key")[self._kept], self._fact("answer_sum")[self._kept]
+
+    def notes(self) -> list[str]:
+        """Return lines for the start of a run."""
+        counts = ", ".join(f"{count:,} {why}" for why, count in self.dropped.items() if count)
+        notes = [f"Rows left out: {counts}."] if counts else []
+        notes += left_out_notes(self._tables, self._kept, self.place)
+        if self.held_out.any():
+            first = self.place(int(self.held_out.argmax()))
+            notes.append(f"{held_out_note(int(self.held_out.sum()), len(self))} The first: {first}.")
+        return [printable(note) for note in notes]
+
+    def earlier_fingerprints(self) -> list[str]:
+        places = (locate(self._starts, position) for position in np.flatnonzero(self._fact("key")))
+        return earlier_fingerprints.of_demonstrations((self._tables[part].row(at) for part, at in places), self._config)
+
+    def _fact(self, name: str) -> np.ndarray:
+        return np.concatenate([table.numbers(name) for table in self._tables])
 
     def _checked_batches(self, source: Source) -> Iterator[pa.RecordBatch]:
-        """A row's key is a hash of its text, and 0 if it is left out."""
         for block in source.read({*known_columns(self._config.columns), *_RESPONSES}):
-            keys = []
+            facts: list[tuple[Any, ...]] = []
             for number, stored in zip(block.numbers, unpack(block.rows), strict=True):
                 try:
-                    problem, response = self._read(as_row(stored))
-                    keys.append(text_key(f"{problem.messages or problem.question}\x1e{response}") or 1)
+                    facts.append(_facts(*self._read(as_row(stored), block.is_table)))
                 except BadRow as fault:
                     if not self._config.drop_bad_rows:
                         raise UserError(f"{source.place(number, block.is_table)}: {fault}.") from fault
-                    keys.append(0)
-            yield pa.record_batch({"key": pa.array(keys, pa.uint64()), "row": block.rows})
+                    facts.append((0, 0, 0, 0, None))
+            columns = [pa.array(each, field.type) for each, field in zip(zip(*facts, strict=True), _FACTS, strict=True)]
+            numbers = pa.array(block.numbers, pa.int64())
+            yield pa.record_batch([*columns, numbers, block.rows], [*_FACTS.names, "number", "row"])
 
-    def _read(self, row: Row) -> tuple[Problem, str | Turns]:
-        layout, headers = self._find_layout(tuple(row)), {column_name(header): header for header in row}
-        asked, reply = value_at(row, layout.question), None
-        if isinstance(asked, str) and asked.startswith(('[{"role"', '[{"content"')):  # messages in a CSV cell
-            asked = parse_json(asked)
-        if len(layout.question) == 1 and (reply := _last_reply(asked)) is not None:
-            first = list(map(_role, asked)).index("assistant") if self._all_turns else len(asked) - 1
-            row, reply = row | {layout.question[0]: asked[:first]}, asked[first:] if self._all_turns else reply
+    def _read(self, row: Row, from_table: bool) -> tuple[Problem, str | Messages]:
+        layout, named = self._find_layout(tuple(row)), self._config.columns.response
+        asked = layout.asked(row)
+        if isinstance(asked, list):
+            asked = read_messages(asked, from_table)
+        ends_with_reply = isinstance(asked, list) and bool(asked) and asked[-1]["role"] == "assistant"
 
-        def column(name: str) -> object:
-            first, *keys = [name] if column_name(name) in headers else name.split(".")
-            return value_at(row, (headers[column_name(first)], *keys)) if column_name(first) in headers else None
-
-        named = self._config.columns.response
-        found = [column(named)] if named else [*map(column, _RESPONSES), reply, column("solution")]
-        response = next((each for each in found if each is not None), None)
-        if response is None:
+        response = _first_value(row, [named] if named else _RESPONSES)
+        if response is None and not named and not ends_with_reply:
+            response = _first_value(row, _OTHER_RESPONSES)
+        if response is not None:
+            turns = [*(asked if layout.is_alpaca and asked else []), *_as_messages(response, row, from_table)]
+            is_whole = bool(turns) and turns[0]["role"] in ("system", "user")
+        elif ends_with_reply and not named:
+            turns, is_whole = asked, True
+        else:
+            turns, is_whole = [] if named else _as_messages(_first_value(row, CONVERSATIONS), row, from_table), True
+        if not any(message["role"] == "assistant" for message in turns):
             raise NoResponse(
                 f"no response among the columns {', '.join(list(row)[:30])}. It needs a column "
-                f"`{named or 'response'}`, messages that end with the assistant's, or data.columns.response"
+                f"`{named or 'response'}`, messages from the assistant, or data.columns.response"
             )
-        if self._all_turns and isinstance(response, list):
-            return layout.read(row), _checked_turns(response)
-        text = str(response) if type(response) is int else _last_reply(response) or response
-        if not isinstance(text, str) or not text.strip():
-            raise BadRow(f"the response must be text, and is {preview(response)}")
-        return layout.read(row), text.replace("\r\n", "\n")
+
+        before, turns = _split_at_first_trained(turns, is_whole)
+        if is_whole:
+            asked = before
+        elif isinstance(asked, list):
+            asked = [*(asked[:-1] if ends_with_reply else asked), *before]
+        elif before:
+            asked = [{"role": "user", "content": asked}, *before]
+        is_plain = len(turns) == 1 and turns[0].keys() == {"role", "content"}
+        return layout.read(row, asked), turns[0]["content"] if is_plain else turns
 
 
-def _last_reply(messages: object) -> object:
-    last = messages[-1] if isinstance(messages, list) and messages else None
-    if not isinstance(last, dict) or last.get("role") != "assistant":
-        return None
-    return last.get("content") or "" if last.get("tool_calls") else last.get("content")
+def _split_at_first_trained(messages: Messages, is_whole: bool) -> tuple[Messages, Messages]:
+    """Return the messages before the first that is trained on, and those from there to the last that is.
+
+    In a whole conversation, a greeting before the user's first message is part of the prompt.
+    """
+    roles = [message["role"] for message in messages]
+    first = roles.index("user") if is_whole and "user" in roles else 0
+    trained = [at for at in range(first, len(messages)) if is_trained(messages[at])]
+    if not trained:
+        raise BadRow("there is nothing to learn: no reply of the assistant's has a weight other than 0")
+    turns = [
+        each | {"content": each["content"].replace("\r\n", "\n")} for each in messages[trained[0] : trained[-1] + 1]
+    ]
+    if not any(each["content"].strip() or each.keys() & {"tool_calls", "reasoning_content"} for each in turns):
+        raise BadRow(f"the response must be text, and is {preview(turns[0]['content'])}")
+    return messages[: trained[0]], turns
 
 
-def _role(message: object) -> object:
-    return message.get("role") if isinstance(message, dict) else None
+def if_they_have_responses(files: Sequence[str], config: DataConfig) -> Demonstrations | str:
+    """Load validation files, or say why they give no held-out loss."""
+    try:
+        return Demonstrations(files, config)
+    except UserError as error:
+        if not isinstance(error.__cause__, NoResponse):
+            raise
+        return str(error)
 
 
-def _checked_turns(messages: list[Any]) -> Turns:
-    if not messages or _role(messages[0]) != "assistant" or _role(messages[-1]) != "assistant":
-        raise BadRow("a response's messages must begin and end with the assistant's")
-    turns = []
+def _first_value(row: Row, names: Sequence[str]) -> Any:
+    return next((value for name in names if (value := column_value(row, name)) is not None), None)
+
+
+def _as_messages(response: Any, row: Row, from_table: bool) -> Messages:
+    response = as_list(response)
+    if response is None:
+        return []
+    if isinstance(response, dict) and response.keys() & {"role", "from"}:
+        response = [response]
+    if isinstance(response, list) and all(isinstance(each, dict) for each in response):
+        return read_messages(response, from_table)
+    if not isinstance(response, str) and type(response) is not int:
+        raise BadRow(f"the response must be text, and is {preview(response)}")
+    thought = column_value(row, "reasoning_content")
+    return read_messages([{"role": "assistant", "content": str(response), "reasoning_content": thought}])
+
+
+def _facts(problem: Problem, response: str | Messages) -> tuple[Any, ...]:
+    turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
+    messages = [*(problem.messages or [{"role": "user", "content": problem.question}]), *turns]
+    key = text_key(f"{problem.preamble}{problem.messages or problem.question}\x1e{response}") or 1
+    shape = text_key(repr((bool(problem.system), bool(problem.tools), _shape(messages))))
+    left_out = ", ".join(problem.left_out) or None
+    return key, question_key(problem.question, messages), answer_sum(problem.ground_truth), shape, left_out
+
+
+def _shape(messages: Messages) -> list[str]:
+    """Return the kinds of message that follow one another, however often they do."""
+    kinds = []
     for message in messages:
-        calls = message.get("tool_calls") if _role(message) == "assistant" else None
-        content = message.get("content") or "" if calls else message.get("content") if _role(message) else None
-        if not isinstance(content, str) or not isinstance(_role(message), str):
-            raise BadRow(f"a message needs `role` and `content` as text, and this is {preview(message)}")
-        turns.append({"role": message["role"], "content": content.replace("\r\n", "\n")})
-        if calls:
-            turns[-1]["tool_calls"] = [_checked_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return turns
-
-
-def _checked_call(call: Any) -> dict[str, Any]:
-    """OpenAI's form has the arguments as JSON text, which a template would quote again."""
-    function = call.get("function") or call if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or "arguments" not in function:
-        raise BadRow(f"a tool call needs a `name` and `arguments`, and this is {preview(call)}")
-    arguments = parse_json(text) if isinstance(text := function["arguments"], str) else text
-    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+        names = [call["function"]["name"] == "python" for call in message.get("tool_calls", [])]
+        thinks = "reasoning_content" in message or CLOSE in message["content"]
+        kinds.append((message["role"], thinks, min(len(names), 2), all(names), bool(names and message["content"])))
+    return sorted(set(map(repr, pairwise(kinds))))

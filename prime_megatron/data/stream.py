@@ -3,21 +3,20 @@
 import functools
 from collections.abc import Sequence
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
-from jinja2 import TemplateError
 
 from prime_megatron.config.data import DataConfig
+from prime_megatron.data.chat.messages import Messages
+from prime_megatron.data.chat.template import chat_template, render_chat, unwritten_parts, with_tools
 from prime_megatron.data.dataset import Dataset
-from prime_megatron.data.layouts import Messages, Problem
+from prime_megatron.data.layouts import Problem
 from prime_megatron.data.mix import Mix
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.errors import UserError
+from prime_megatron.support.text import printable
 
-MODELS_TEMPLATE = "The model's chat template"
-MAX_TEMPLATE_BYTES = 1 << 20
 _COUNTED_ROWS = 2000
 _SAMPLED_ROWS = 500
 _LONGEST_TOKEN_CHARACTERS = 256
@@ -85,7 +84,20 @@ class PromptStream:
             first = render(self._dataset.problem(0)[0], self._tokenizer, self._config)
             tokens = len(self._tokenizer.encode_prompt(first[: 1 << 20]))
             raise UserError(f"{which} prompts are longer than {limit}. {self._dataset.place(0)} has {tokens:,} tokens.")
-        return [overlong_note(overlong, seen, rows, self._config)] if overlong else []
+        return [*([overlong_note(overlong, seen, rows, self._config)] if overlong else []), *self.unseen_notes()]
+
+    def unseen_notes(self) -> list[str]:
+        """Say which parts of the prompts the chat template leaves out, going by a sample of the rows."""
+        rows, kinds = self._rows_to_check(), {}
+        for index in rows[:: 1 + len(rows) // _SAMPLED_ROWS]:
+            problem, _ = self._dataset.problem(index)
+            roles = frozenset((each["role"], "tool_calls" in each) for each in messages_for(problem, self._config))
+            kinds.setdefault((roles, bool(problem.tools)), (index, problem))
+        firsts: dict[str, int] = {}
+        for index, problem in kinds.values():
+            for note in unseen_notes(problem, self._tokenizer, self._config):
+                firsts.setdefault(note, index)
+        return [printable(f"{note} For example: {self._dataset.place(index)}.") for note, index in firsts.items()]
 
     def _prompt(self, index: int) -> Prompt | None:
         problem, extra_info = self._dataset.problem(index)
@@ -131,8 +143,9 @@ def messages_for(problem: Problem, config: DataConfig) -> Messages:
         elif instruction and instruction not in text:
             text = f"{text}\n\n{instruction}"
         messages = [{"role": "user", "content": text}]
-    if config.system_prompt is not None and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": config.system_prompt}, *messages]
+    system = problem.system or config.system_prompt
+    if system is not None and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
     return messages
 
 
@@ -141,37 +154,11 @@ def render(problem: Problem, tokenizer: Tokenizer, config: DataConfig) -> str:
     if not chat_template(tokenizer, config):
         text = "\n\n".join(message["content"] for message in messages)
         return (config.prompt_template or "{prompt}\n").replace("{prompt}", text)
-    return render_chat(messages, tokenizer, config)
+    return render_chat(messages, tokenizer, with_tools(config, problem.tools))
 
 
-def chat_template(tokenizer: Tokenizer, config: DataConfig) -> str | dict[str, str] | None:
-    """The one in use, or a model's several."""
-    own = _read_template(config.chat_template_file) if config.chat_template_file else None
-    return own or tokenizer.hf.chat_template if config.chat_template and not config.prompt_template else None
-
-
-def render_chat(messages: Messages, tokenizer: Tokenizer, config: DataConfig, to_continue: bool = True) -> str:
-    template = _read_template(config.chat_template_file) if config.chat_template_file else None
-    try:
-        return tokenizer.hf.apply_chat_template(
-            messages,
-            chat_template=template,
-            tokenize=False,
-            add_generation_prompt=to_continue,
-            **config.template_options,
-        )
-    except TemplateError as error:
-        roles = ", ".join(message["role"] for message in messages)
-        raise UserError(
-            f"{config.chat_template_file or MODELS_TEMPLATE} refuses a prompt with the roles {roles}: {error}"
-        ) from error
-
-
-@functools.cache
-def _read_template(path: Path) -> str:
-    try:
-        if not 0 < path.expanduser().stat().st_size <= MAX_TEMPLATE_BYTES:
-            raise UserError(f"data.chat_template_file: {path} is empty, or over {MAX_TEMPLATE_BYTES:,} bytes")
-        return path.expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"data.chat_template_file: cannot read {path} as UTF-8 text: {error}") from error
+def unseen_notes(problem: Problem, tokenizer: Tokenizer, config: DataConfig) -> list[str]:
+    """Say which parts of a row's prompt the model does not get to see."""
+    parts = unwritten_parts(messages_for(problem, config), bool(problem.tools), tokenizer, config)
+    why = "the chat template leaves them out" if chat_template(tokenizer, config) else "no chat template is in use"
+    return [f"The model does not see a row's {part}, since {why}." for part in parts]

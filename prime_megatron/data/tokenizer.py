@@ -39,9 +39,13 @@ class Tokenizer:
         }
         self.stop_ids: frozenset[int] = frozenset(token for token in stop_ids if token is not None)
 
-    def encode(self, text: str) -> list[int]:
-        """No special tokens are added."""
-        return self._core.encode(text, add_special_tokens=False).ids
+    def encode(self, text: str, continues: bool = False) -> list[int]:
+        """Encode without adding special tokens. Text that `continues` other text gets no space in front."""
+        return _encode(self._core, text, continues)
+
+    def is_control(self, token: int) -> bool:
+        """Whether a token is a special one that has no text, or ends a response."""
+        return token in self._special or token in self.stop_ids
 
     def encode_with_starts(self, text: str) -> tuple[list[int], list[int]]:
         """Also the character at which each token starts."""
@@ -53,11 +57,11 @@ class Tokenizer:
         ids, bos = self.encode(text), self.hf.bos_token_id
         return [bos, *ids] if self._adds_bos and ids[:1] != [bos] else ids
 
-    def encode_plain(self, text: str) -> list[int]:
+    def encode_plain(self, text: str, continues: bool = False) -> list[int]:
         """For text from outside: what spells a special token, or a tag such as `</tool_response>`, stays text."""
         plain, control = self._plain
         ids = []
-        for token in plain.encode(text, add_special_tokens=False).ids:
+        for token in _encode(plain, text, continues):
             if token not in control:
                 ids.append(token)
                 continue
@@ -85,6 +89,10 @@ class Tokenizer:
         hidden = self._special - set(map(self._core.token_to_id, shown)) if shown else self._special
         return self._core.decode([token for token in ids if token not in hidden], skip_special_tokens=False)
 
+    def decode_all(self, ids: Sequence[int]) -> str:
+        """Decode with every special token, as the model reads it."""
+        return self._core.decode(list(ids), skip_special_tokens=False)
+
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The text that each token adds to `decode(ids)`. A character of several tokens belongs to the last one."""
         whole, pieces = self.decode(ids), [""] * len(ids)
@@ -106,6 +114,15 @@ class Tokenizer:
         if visible:
             pieces[visible[-1]] += whole[done:]
         return pieces
+
+
+def _encode(core: Any, text: str, continues: bool) -> list[int]:
+    """SentencePiece puts a space before any text. Behind a line break it adds none, and merges nothing with that."""
+    if continues and len(line_break := core.encode("\n", add_special_tokens=False).ids) > 1:
+        ids = core.encode(f"\n{text}", add_special_tokens=False).ids
+        if ids[: len(line_break)] == line_break:
+            return ids[len(line_break) :]
+    return core.encode(text, add_special_tokens=False).ids
 
 
 def _load(folder: Path) -> "PreTrainedTokenizerBase":

@@ -2,7 +2,6 @@
 
 from contextlib import nullcontext
 from itertools import count
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,25 +14,18 @@ from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import check_attention
 from prime_megatron.config import Config
 from prime_megatron.config.unused import supervised_warnings
-from prime_megatron.data.demonstrations import Demonstrations
-from prime_megatron.data.stream import permutation, render
-from prime_megatron.data.transcript import Transcript
-from prime_megatron.data.turn_format import TurnFormat
+from prime_megatron.data.examples import Example
+from prime_megatron.data.stream import permutation
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import first_ranks_first
 from prime_megatron.errors import UserError
+from prime_megatron.kernels.transfer import to_device
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.trainer import loop
 from prime_megatron.trainer.context import Context, Learners, StepResult, Trainer
 from prime_megatron.trainer.inputs.sft import SftInputs
 from prime_megatron.trainer.progress import Progress
 from prime_megatron.workers.language import LanguageWorker, Lora, Scoring
-
-
-class Example(NamedTuple):
-    prompt: list[int]
-    response: Transcript
-    truncated: bool
 
 
 def sft(config: Config, supervision: Supervision) -> None:
@@ -46,10 +38,8 @@ class SftTrainer(Trainer):
     def __init__(self, context: Context, inputs: SftInputs) -> None:
         self._context, self._inputs, config, log = context, inputs, context.config, context.log
         self._config, self._budget = config, Budget(config.actor.max_tokens_per_micro_batch)
-        rows, held_out, left_out = len(inputs.train), len(inputs.validation or ()), inputs.train.dropped
-        log.say(f"SFT of {config.model.path}: {rows:,} responses, {held_out:,} held out, {left_out:,} left out.")
-        if config.rollout.environment and config.rollout.max_turns == 1:
-            log.warn(log.step, "rollout.max_turns is 1, so only the last assistant message of a row is trained on.")
+        rows, held_out = int((~inputs.train.held_out).sum()), len(inputs.validation or ())
+        log.say(f"SFT of {config.model.path}: {rows:,} responses, {held_out:,} held out.", *inputs.notes)
         for warning in [*inputs.warnings, *supervised_warnings(config, "sft")]:
             log.warn(log.step, warning)
         shape = Architecture.from_folder(inputs.folder)
@@ -60,16 +50,16 @@ class SftTrainer(Trainer):
         assert worker.learner
         self._model, self._learner = worker.model, worker.learner
         self.learners: Learners = {"policy": self._learner}
-        self._format, self._warned = TurnFormat(inputs.tokenizer, config.prompting, config.rollout), False
+        self._warned = False
 
     def step(self, step: int, position: int, total_steps: float) -> StepResult:
-        config, (examples, end) = self._config, self._draw(position)
+        config, (examples, skipped, end) = self._config, self._draw(position)
         sequences, targets, lengths = _batch(examples)
         weights = row_weights(lengths, config.actor.loss_agg_mode, config.data.max_response_length).float()
         weights = weights.repeat_interleave(lengths)
 
         def loss(outputs: Tensor, at: Tensor | slice) -> Tensor:
-            own = weights[at].to(outputs.device)
+            own = to_device(weights[at], outputs.device)
             return agg_loss(-outputs[:, 0], own, weights=own)
 
         lr = learning_rate(config.actor, step, total_steps)
@@ -77,7 +67,7 @@ class SftTrainer(Trainer):
             outputs = self._learner.backward(sequences, self._budget, targets, lambda out, pack: loss(out, pack.slots))
             value = loss(outputs, slice(None)).item()
             norm = self._learner.step(value, lr)
-        truncated, skipped = sum(each.truncated for each in examples), end - position - len(examples)
+        truncated = sum(each.truncated for each in examples)
         if (truncated or skipped) and not self._warned:
             self._warned = True
             message = f"{truncated} responses were cut at data.max_response_length, and {skipped} rows skipped for"
@@ -92,38 +82,33 @@ class SftTrainer(Trainer):
         if not (rows := self._inputs.validation):
             return {}
         chosen = sorted(permutation(len(rows), 0, 0)[: self._config.eval.max_prompts].tolist())
-        if not (examples := list(filter(None, (self._encode(rows, index) for index in chosen)))):
+        encoder = self._inputs.encoder
+        if not (examples := list(filter(encoder.fits, (encoder.encode(rows, index) for index in chosen)))):
             raise UserError("Every prompt of data.val_files is longer than data.max_prompt_length.")
         sequences, targets, _ = _batch(examples)
         with self._context.offloader.phase("scoring", "policy"):
             return {"val/loss": -self._model.infer(sequences, self._budget, targets)[:, 0].mean().item()}
 
-    def _draw(self, start: int) -> tuple[list[Example], int]:
-        """A step's examples, and the position after them."""
-        rows, config, examples = self._inputs.train, self._config, []
+    def _draw(self, start: int) -> tuple[list[Example], int, int]:
+        """Return a step's examples, how many rows were skipped for their prompt's length, and the next position."""
+        rows, encoder, config = self._inputs.train, self._inputs.encoder, self._config
+        examples: list[Example] = []
+        overlong = 0
         for position in count(start):
             epoch, index = divmod(position, len(rows))
             if config.data.shuffle:
                 index = int(permutation(len(rows), config.run.seed, epoch)[index])
-            if example := self._encode(rows, index):
+            if rows.held_out[index]:
+                continue
+            if encoder.fits(example := encoder.encode(rows, index)):
                 examples.append(example)
+            else:
+                overlong += 1
             if len(examples) == config.data.prompts_per_step:
                 break
             if not examples and position - start > 2 * len(rows):
                 raise UserError("Every prompt of data.train_files is longer than data.max_prompt_length.")
-        return examples, position + 1
-
-    def _encode(self, rows: Demonstrations, index: int) -> Example | None:
-        """The prompt as a rollout renders it. A response that is cut off gets no end-of-sequence token."""
-        (problem, text), tokenizer, data = rows[index], self._inputs.tokenizer, self._config.prompting
-        prompt = tokenizer.encode_prompt(render(problem, tokenizer, data))
-        if len(prompt) > data.max_prompt_length:
-            return None
-        messages = [{"role": "assistant", "content": text}] if isinstance(text, str) else text
-        response = self._format.transcript(messages, self._inputs.end_token)
-        return Example(
-            prompt, response.cut(data.max_response_length), len(response.token_ids) > data.max_response_length
-        )
+        return examples, overlong, position + 1
 
 
 def _batch(examples: list[Example]) -> tuple[Sequences, NextTokens, Tensor]:

@@ -8,9 +8,10 @@ from tokenizers import Tokenizer as Core
 from tokenizers import decoders, models, pre_tokenizers
 
 from prime_megatron.config import load_config
+from prime_megatron.data.chat.template import render_chat
 from prime_megatron.data.layouts import Problem
 from prime_megatron.data.steps import encode_steps, transcript_steps
-from prime_megatron.data.stream import render, render_chat
+from prime_megatron.data.stream import render
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.tool_calls import TAGS, find_calls
 from prime_megatron.data.transcript import Transcript

@@ -109,3 +109,20 @@ def test_a_row_without_a_response_is_named_or_left_out(tmp_path):
     with pytest.raises(UserError, match=r"a\.jsonl, line 2: no response"):
         Demonstrations([str(file)], DataConfig())
     assert len(Demonstrations([str(file)], DataConfig(drop_bad_rows=True))) == 1
+
+
+@pytest.mark.parametrize("has_responses", [True, False])
+def test_held_out_rows_are_not_trained_on(toy, tmp_path, capsys, has_responses):
+    """The loss is that of a file without them, whether the validation file has responses or only questions."""
+    rows = [{"question": question, "response": response} for question, response in PAIRS]
+    held_out = [row if has_responses else {"question": row["question"]} for row in (rows[1], rows[6])]
+    for name, part in {"val": held_out, "clean": [rows[at] for at in (0, 2, 3, 4)]}.items():
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+    run = run_sft(toy, tmp_path / "run", "run.total_steps=1", f"data.val_files={tmp_path}/val.jsonl")
+    assert "left out: 2 of 12" in capsys.readouterr().out
+    files = f"data={{train_files: {tmp_path}/clean.jsonl, val_files: []}}"
+    step, expected = (
+        read_metrics(run)[-1],
+        read_metrics(run_sft(toy, tmp_path / "clean", "run.total_steps=1", files))[-1],
+    )
+    assert (step["sft/loss"], step["data/overlong_prompts"]) == (expected["sft/loss"], 0)

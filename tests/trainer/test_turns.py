@@ -192,18 +192,17 @@ def test_eval_has_the_environment(toy, tmp_path):
     assert "turns on average" in job.text and any(json.loads(line)["replies"] for line in file.read_text().splitlines())
 
 
-def test_sft_masks_the_replies(toy, tmp_path):
-    texts = {"user": "12", "assistant": "ab", "tool": "333"}
-    messages = [{"role": role, "content": texts[role]} for role in ("user", "assistant", "tool", "assistant")]
+def test_sft_masks_the_replies_and_turns_of_weight_zero(toy, tmp_path):
+    turns = [("user", "12", 1), ("assistant", "ab", 1), ("tool", "333", 1), ("assistant", "b", 0), ("user", "1", 1)]
+    messages = [{"role": role, "content": text, "weight": weight} for role, text, weight in [*turns, turns[1]]]
     (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": messages}) + "\n")
+    own = f"data={{train_files: {tmp_path}/rows.jsonl, val_files: [], max_response_length: 32}}"
+    Forked("sft", toy, f"run.dir={tmp_path}/run", own, "run.total_steps=1").wait()
     model = transformers.AutoModelForCausalLM.from_pretrained(toy.with_name("model"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(toy.with_name("model"))
-    for turns, text, mask in ((2, "12=ab<eos>333=ab<eos>", "0001110000111"), (1, "12ab333=ab<eos>", "00000000111")):
-        own = [f"data={{train_files: {tmp_path}/rows.jsonl, val_files: []}}", f"rollout.max_turns={turns}"]
-        Forked("sft", toy, f"run.dir={tmp_path}/{turns}", *own, "run.total_steps=1").wait()
-        ids = torch.tensor([tokenizer.encode(text)])
-        expected = model(ids, labels=ids.where(torch.tensor([each == "1" for each in mask]), -100)).loss
-        assert read_metrics(tmp_path / str(turns))[0]["sft/loss"] == pytest.approx(expected.item(), rel=1e-5)
+    ids = torch.tensor([tokenizer.encode("12=ab<eos>333=b<eos>1=ab<eos>")])
+    expected = model(ids, labels=ids.where(torch.tensor([each == "1" for each in "00011100000000111"]), -100)).loss
+    assert read_metrics(tmp_path / "run")[0]["sft/loss"] == pytest.approx(expected.item(), rel=1e-5)
 
 
 @pytest.mark.slow

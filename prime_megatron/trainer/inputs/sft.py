@@ -4,42 +4,41 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prime_megatron.config import Config
-from prime_megatron.data.demonstrations import Demonstrations, NoResponse
+from prime_megatron.data.demonstrations import Demonstrations, if_they_have_responses
+from prime_megatron.data.examples import ExampleEncoder
 from prime_megatron.data.tokenizer import Tokenizer
-from prime_megatron.errors import UserError
+from prime_megatron.models.hub import fetch_model
 from prime_megatron.trainer.inputs.identity import Identity, supervised_identity
 from prime_megatron.trainer.inputs.models import fetch_checked_model
 
 
 @dataclass(frozen=True)
 class SftInputs:
-    """Of `sft`."""
+    """The checked data and model of an `sft` run."""
 
     config: Config
     warnings: list[str]
+    notes: list[str]
     folder: Path
-    tokenizer: Tokenizer
-    end_token: int
+    encoder: ExampleEncoder
     train: Demonstrations
     validation: Demonstrations | None
     identity: Identity
 
     @classmethod
     def load(cls, config: Config) -> "SftInputs":
-        all_turns = config.rollout.max_turns > 1
-        train, validation, warnings = Demonstrations(config.data.train_files, config.data, all_turns), None, []
-        try:
-            validation = (
-                Demonstrations(config.data.val_files, config.data, all_turns) if config.data.val_files else None
-            )
-        except UserError as error:
-            if not isinstance(error.__cause__, NoResponse):
-                raise
-            warnings.append(f"There is no held-out loss, since data.val_files have no responses. {error}")
+        train, warnings = Demonstrations(config.data.train_files, config.data), []
+        validation = if_they_have_responses(config.data.val_files, config.data) if config.data.val_files else None
+        if isinstance(validation, str):
+            warnings.append(f"There is no held-out loss, since data.val_files have no responses. {validation}")
+            validation = None
+        train.hold_out()
+        notes = train.notes()
+        tokenizer = Tokenizer(fetch_model(config.model.path, weights=False))
+        encoder = ExampleEncoder(tokenizer, config.prompting, config.rollout)
+        warnings += encoder.check(train)
+        if validation:
+            warnings += [f"Validation: {warning}" for warning in encoder.check(validation)]
         folder = fetch_checked_model(config, "sft", "model.path")
-        tokenizer = Tokenizer(folder)
-        end_token = min(tokenizer.stop_ids, key=lambda token: (token != tokenizer.hf.eos_token_id, token), default=None)
-        if end_token is None:
-            raise UserError(f"{config.model.path} has no end-of-sequence token, so it cannot learn to stop")
-        identity = supervised_identity(config, "sft", train.fingerprint)
-        return cls(config, warnings, folder, tokenizer, end_token, train, validation, identity)
+        identity = supervised_identity(config, "sft", train.fingerprint, train.earlier_fingerprints)
+        return cls(config, warnings, notes, folder, encoder, train, validation, identity)
