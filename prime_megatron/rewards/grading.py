@@ -4,8 +4,8 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Self
 
 from prime_megatron.config.reward import RewardConfig
+from prime_megatron.data.chat.thinking import opens_thinking
 from prime_megatron.rewards.pool import Pool, available_cores
-from prime_megatron.rewards.reply import opens_thinking
 from prime_megatron.rewards.task import Grade, Status, Task
 
 if TYPE_CHECKING:

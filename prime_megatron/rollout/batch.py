@@ -50,7 +50,7 @@ class Batch:
     old_log_probs: PerToken | None = None
     ref_log_probs: PerToken | None = None
     experts: PerToken | None = None
-    """[tokens, layers * experts per token]: what the engine chose, as a `Response` has it."""
+    """[tokens, layers * experts per token]: what the engine chose. Rank 0 alone holds them; elsewhere [tokens, 0]."""
     transcripts: list[Transcript] | None = None
     """For each row. None if there is no reply in the batch."""
 
@@ -121,7 +121,7 @@ class Batch:
 class StepRewards:
     steps: list[Steps]
     unscored: int
-    """Steps past the PRM's context length."""
+    """Steps that are too long for the PRM's context. `mask` is false for them."""
     # [rows, most steps]
     mask: Tensor
     scores: Tensor

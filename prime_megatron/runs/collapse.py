@@ -95,6 +95,11 @@ class CollapseDetector:
         self._best: dict[str, _Point] = {}
         self._step = 0
 
+    @property
+    def in_collapse(self) -> bool:
+        """Whether a warning stands: its metric has not recovered."""
+        return bool(self._episodes)
+
     def observe(self, record: Record) -> list[Collapse]:
         """The warnings that this step sets off."""
         self._step = record.get("step", self._step + 1)

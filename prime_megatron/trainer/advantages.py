@@ -10,7 +10,7 @@ from prime_megatron.config.hooks import OUTCOME_PARTS, advantages_of, load_hook
 from prime_megatron.data.steps import transcript_steps
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.recipes import ESTIMATORS
-from prime_megatron.rollout.batch import Batch, ProcessRewards
+from prime_megatron.rollout.batch import Batch, ProcessRewards, row_mask
 from prime_megatron.workers.checking import checked_tensor
 
 
@@ -85,4 +85,8 @@ class Advantages:
         )
         separators = batch.marks([each.separators for each in steps]) & self._algorithm.mask_step_separators
         separators[batch.last_tokens] = False  # so that stopping is still learned
-        return {"step_ends": batch.marks([each.ends for each in steps]), "separators": separators}
+        step_ends = batch.marks([each.ends for each in steps])
+        if scored := process.steps:  # a step that the PRM could not read takes no part
+            listed = row_mask(torch.tensor([len(each.ends) for each in steps]))
+            step_ends = step_ends.masked_scatter(step_ends, scored.mask[:, : listed.shape[1]][listed])
+        return {"step_ends": step_ends, "separators": separators}

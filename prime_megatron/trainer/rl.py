@@ -74,6 +74,7 @@ def open_trainer(context: Context, inputs: Inputs | None = None, link: Link | No
         sampler = start_sampler(inputs, context.config, grader, context.heartbeat, context.stop_requested)
         context.log.say(*environment_notes(sampler.engine))
         yield RlTrainer(context, inputs, partial(ColocatedGeneration, context, inputs, sampler))
+        context.offloader.load_for("rollout")  # vLLM has to wake before it can let its memory go
         sampler.engine.close()
 
 
@@ -159,8 +160,10 @@ class RlTrainer(Trainer):
         self, step: int, groups: list[Group], kept: Sequence[Group] = (), steps: StepRewards | None = None
     ) -> None:
         if (kind := self.config.tracking.dump_rollouts) and self.context.runtime.mesh.rank == 0:
+            folder, tokenizer = self.config.run.dir, self.inputs.tokenizer
             with_turns = self.config.rollout.has_environment
-            dump_groups(self.config.run.dir, kind, step, self.inputs.tokenizer, groups, kept, steps, with_turns)
+            write = partial(dump_groups, folder, kind, step, tokenizer, groups, kept, steps, with_turns)
+            self.context.log.save_dump(step, write)
 
     def _lora(self, model: ModelName, path: str) -> Lora | None:
         config = self.config

@@ -1,5 +1,7 @@
 """A step's first groups, with the credit that each token got, for the report."""
 
+import math
+
 from torch import Tensor
 
 from prime_megatron.data.tokenizer import Tokenizer
@@ -20,9 +22,8 @@ def sampled_groups(
         tokens = slice(*batch.offsets[row : row + 2].tolist())
         steps = None
         if scored := process.steps:
-            values = zip(
-                scored.steps[row].ends, scored.scores[row].tolist(), scored.weights[row].tolist(), strict=False
-            )
+            scores = scored.scores[row].masked_fill(~scored.mask[row], math.nan)
+            values = zip(scored.steps[row].ends, scores.tolist(), scored.weights[row].tolist(), strict=False)
             steps = [SampledStep(*step) for step in values]
         pieces: list[str] = []
         replies = []

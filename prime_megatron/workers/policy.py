@@ -165,9 +165,10 @@ class PolicyWorker(LanguageWorker):
 def _expert_metrics(load: Tensor, batch: Batch) -> Metrics:
     """`load` is [layers, experts]."""
     busiest = load.amax(1) / load.double().mean(1).clamp(min=1e-9)
+    replayed = 0.0 if batch.experts is None else (batch.experts[:, :1] > 0).any(1).double().mean().item()
     return {
         "moe/max_load": busiest.mean().item(),
         "moe/worst_layer_load": busiest.max().item(),
         "moe/idle_fraction": (load == 0).double().mean().item(),
-        "moe/replayed_fraction": 0.0 if batch.experts is None else (batch.experts[:, 0] > 0).double().mean().item(),
+        "moe/replayed_fraction": replayed,
     }

@@ -40,20 +40,22 @@ class Inputs:
         if isinstance(config.recipe, Prime | Dapo) and not config.reward.function:
             train.require_answers(f"{config.algorithm.title} learns from outcomes")
         validation = Dataset.load(config.data.val_files, config.data) if config.data.val_files else None
+        train.hold_out(config.data, validation)
 
         tokenizer = Tokenizer(fetch_model(config.model.path, weights=False))
         TurnFormat(tokenizer, config.prompting, config.rollout)  # refuses a template that has no place for replies
         names, weights = config.data.train_files, config.data.weights
         mix = Mix(names, train.rows_of_entries(len(names)), weights) if weights else None
         stream = PromptStream(train, tokenizer, config.prompting, config.run.seed, mix)
-        notes = [*train.notes(validation), *stream.notes(), *([mix.note] if mix else [])]
+        notes = [*train.notes(), *stream.notes(), *([mix.note] if mix else [])]
         held_out = validation_stream(validation, tokenizer, config, notes) if validation else None
         notes += [f"Validation: {note}" for note in (held_out.notes() if held_out else ())]
 
         folders = {key: fetch_checked_model(config, "train", key) for key in config.model_paths}
         fingerprints = {key: fingerprint(fetch_model(name)) for key, name in config.model_paths.items()}
         has_code = train.has_code or bool(validation and validation.has_code)
-        identity = Identity("train", fingerprints | {"data.train_files": train.fingerprint}, train.paths)
+        fingerprints["data.train_files"] = train.fingerprint
+        identity = Identity("train", fingerprints, earlier_data=train.earlier_fingerprints)
         warnings: list[str] = []
         if config.reward_model_kind == "step":
             config, warnings = with_prm_format(config, folders["reward_model.path"])
