@@ -7,11 +7,9 @@ from prime_megatron.config.data import DataConfig
 from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.data.demonstrations import Demonstrations
 from prime_megatron.data.examples import Example, ExampleEncoder
-from prime_megatron.data.stream import overlong_note, permutation
 from prime_megatron.data.tokenizer import Tokenizer
 
 _SHOWN_ROWS = 3
-_MEASURED_ROWS = 500
 
 
 def describe_demonstrations(
@@ -24,25 +22,18 @@ def describe_demonstrations(
     if held_out := int(rows.also_in_validation().sum()):
         notes.append(f"Rows that are also in data.val_files, and that training leaves out: {held_out:,}.")
 
-    sample = [encoder.encode(rows, int(index)) for index in permutation(len(rows), 0, 0)[:_MEASURED_ROWS]]
-    overlong = sum(not encoder.fits(example) for example in sample)
-    truncated, is_estimate = sum(example.truncated for example in sample), len(sample) < len(rows)
+    lengths = encoder.measure(rows)
     summary = {
         "rows": len(rows),
         "dropped": rows.dropped,
         "held_out": held_out,
-        "overlong_prompts": round(overlong / len(sample) * len(rows)),
-        "truncated_responses": round(truncated / len(sample) * len(rows)),
-        "overlong_is_estimate": is_estimate,
+        "overlong_prompts": lengths.estimate(lengths.overlong),
+        "truncated_responses": lengths.estimate(lengths.truncated),
+        "overlong_is_estimate": lengths.measured < len(rows),
         "fingerprint": rows.fingerprint,
         "first_rows": [_shown(encoder.encode(rows, index), tokenizer) for index in range(len(rows))[:_SHOWN_ROWS]],
     }
-    notes.append(overlong_note(overlong, len(sample), len(rows), data))
-    notes.append(
-        f"Responses longer than data.max_response_length ({data.max_response_length:,} tokens) are cut: "
-        f"{'about ' if is_estimate else ''}{summary['truncated_responses']:,} of {len(rows):,}."
-    )
-    return summary, notes
+    return summary, [*notes, *lengths.notes(data)]
 
 
 def _shown(example: Example, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from pydantic_core import to_json
 from prime_megatron.config.data import DataConfig
 from prime_megatron.data import answers, layouts
 from prime_megatron.data.chat.messages import Messages
+from prime_megatron.data.held_out import bare_question
 from prime_megatron.data.layouts import DatasetLayout, Field
 from prime_megatron.data.questions import left_out_note, read_question
 from prime_megatron.data.rows import Block, as_row, unpack
@@ -95,17 +96,16 @@ def _answer_facts(truth: Any, cell: Any) -> tuple[int, bool, bool]:
 
 
 def question_key(question: str, messages: Messages | None) -> int:
-    """Hash what the user asks, so that a held-out question is recognised under any system message."""
+    """Hash what the user asks, so that a held-out question is recognised under any system message or instruction."""
     if messages is not None:
         question = _MESSAGE_BREAK.join([turn["content"] for turn in messages if turn["role"] == "user"])
-    return text_key(question.replace("\r\n", "\n"))
+    return text_key(bare_question(question))
 
 
 def _keys(question: str, messages: Messages | None, preamble: str = "") -> tuple[int, int]:
     """prompt_key and question_key."""
     text = question if messages is None else _MESSAGE_BREAK.join([turn["content"] for turn in messages])
-    key = text_key(preamble + text)
-    return key, key if messages is None and not preamble else question_key(question, messages)
+    return text_key(preamble + text), question_key(question, messages)
 
 
 def facts_by_row(block: Block, find_layout: FindLayout) -> list[pa.Array]:
@@ -219,8 +219,7 @@ def _message_keys(prompts: pa.Array) -> list[pa.Array]:
         raise _NotPlain
     offsets = pa.concat_arrays([pa.array([0], pa.int64()), ends])
     joined = pc.binary_join(pa.LargeListArray.from_arrays(offsets, contents), pa.scalar(_MESSAGE_BREAK, contents.type))
-    asked = pc.replace_substring(asked, "\r\n", "\n")
-    (keys,) = _by_value(joined, lambda text: (text_key(text),), "prompt_key")
-    return (
-        [keys, keys] if asked == joined else [keys, *_by_value(asked, lambda text: (text_key(text),), "question_key")]
-    )
+    return [
+        *_by_value(joined, lambda text: (text_key(text),), "prompt_key"),
+        *_by_value(asked, lambda text: (question_key(text, None),), "question_key"),
+    ]

@@ -146,7 +146,7 @@ class Dataset:
                 start += len(chunk)
         return dict(counts.most_common())
 
-    def notes(self, validation: "Dataset | None" = None) -> list[str]:
+    def notes(self) -> list[str]:
         """Lines for the start of a run."""
         files = [
             f"{file['name']}: {file['rows']:,} rows, layout {' and '.join(file['layouts'])}" for file in self.files()
@@ -170,8 +170,6 @@ class Dataset:
         if self.held_out.any():
             first = self.place(int(self.held_out.argmax()))
             notes.append(f"{held_out_note(int(self.held_out.sum()), len(self))} The first: {first}.")
-        elif validation is not None and (shared := self.shared_prompts(validation)):
-            notes.append(f"Prompts shared with the validation set: {shared:,} of its {validation.distinct_prompts:,}.")
         return [printable(note) for note in notes]
 
     def _doubts(self) -> Iterator[str]:

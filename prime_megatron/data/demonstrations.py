@@ -137,15 +137,14 @@ class Demonstrations:
         ends_with_reply = isinstance(asked, list) and bool(asked) and asked[-1]["role"] == "assistant"
 
         response = _first_value(row, [named] if named else _RESPONSES)
-        if response is None and not named and not ends_with_reply:
-            response = _first_value(row, _OTHER_RESPONSES)
+        turns: Messages = []
+        if response is None and not named:
+            turns = asked if ends_with_reply else _conversation(row, from_table)
+            response = None if turns else _first_value(row, _OTHER_RESPONSES)
+        is_whole = bool(turns)
         if response is not None:
             turns = [*(asked if layout.is_alpaca and asked else []), *_as_messages(response, row, from_table)]
             is_whole = bool(turns) and turns[0]["role"] in ("system", "user")
-        elif ends_with_reply and not named:
-            turns, is_whole = asked, True
-        else:
-            turns, is_whole = [] if named else _as_messages(_first_value(row, CONVERSATIONS), row, from_table), True
         if not any(message["role"] == "assistant" for message in turns):
             raise NoResponse(
                 f"no response among the columns {', '.join(list(row)[:30])}. It needs a column "
@@ -195,10 +194,16 @@ def _first_value(row: Row, names: Sequence[str]) -> Any:
     return next((value for name in names if (value := column_value(row, name)) is not None), None)
 
 
+def _conversation(row: Row, from_table: bool) -> Messages:
+    """Return the messages in a conversation's column, unless they end with a question that `solution` answers."""
+    value = as_list(_first_value(row, CONVERSATIONS))
+    messages = read_messages(value, from_table) if isinstance(value, list) else []
+    is_prompt = messages and messages[-1]["role"] != "assistant" and _first_value(row, _OTHER_RESPONSES) is not None
+    return [] if is_prompt else messages
+
+
 def _as_messages(response: Any, row: Row, from_table: bool) -> Messages:
     response = as_list(response)
-    if response is None:
-        return []
     if isinstance(response, dict) and response.keys() & {"role", "from"}:
         response = [response]
     if isinstance(response, list) and all(isinstance(each, dict) for each in response):

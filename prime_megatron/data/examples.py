@@ -5,7 +5,7 @@ from typing import NamedTuple
 from prime_megatron.config.data import DataConfig
 from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.data.demonstrations import Demonstrations
-from prime_megatron.data.stream import render, unseen_notes
+from prime_megatron.data.stream import overlong_note, permutation, render, unseen_notes
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.transcript import Transcript
 from prime_megatron.data.turn_format import TurnFormat
@@ -13,13 +13,51 @@ from prime_megatron.errors import UserError
 from prime_megatron.support.text import printable
 
 _CHECKED_SHAPES = 500
+_MEASURED_ROWS = 500
+_MOST_CUT_BY_DEFAULT = 0.1
 
 
 class Example(NamedTuple):
     prompt: list[int]
     response: Transcript
     """Cut at `data.max_response_length`, and then without an end token."""
-    truncated: bool
+    response_length: int
+    """In tokens, before the cut."""
+
+    @property
+    def truncated(self) -> bool:
+        return self.response_length > len(self.response.token_ids)
+
+
+class Lengths(NamedTuple):
+    """How a sample of the rows fits the limits."""
+
+    rows: int
+    measured: int
+    overlong: int
+    truncated: int
+    longest_response: int
+
+    def estimate(self, count: int) -> int:
+        return round(count / self.measured * self.rows)
+
+    def notes(self, data: DataConfig) -> list[str]:
+        notes = [overlong_note(self.overlong, self.measured, self.rows, data)] if self.overlong else []
+        if self.truncated:
+            notes.append(
+                f"Responses longer than data.max_response_length ({data.max_response_length:,} tokens) are cut: "
+                f"{'about ' if self.measured < self.rows else ''}{self.estimate(self.truncated):,} of {self.rows:,}. "
+                f"The longest of {self.measured:,} has {self.longest_response:,} tokens."
+            )
+        return notes
+
+    def refuse_cutting_by_default(self, data: DataConfig) -> None:
+        """A cut response has no answer and no end token, so many of them teach a model never to finish."""
+        if "max_response_length" not in data.model_fields_set and self.truncated > _MOST_CUT_BY_DEFAULT * self.measured:
+            raise UserError(
+                f"{self.notes(data)[-1]} The model would learn not to finish. Set data.max_response_length: high "
+                "enough for them, or to the length at which you want them cut."
+            )
 
 
 class ExampleEncoder:
@@ -35,14 +73,20 @@ class ExampleEncoder:
         messages = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
         try:
             prompt = render(problem, self._tokenizer, self._data)
-            whole = self._format.transcript(messages, self._end_token, prompt)
+            whole = self._format.transcript(messages, self._end_token, prompt, problem.ability == "code")
         except UserError as error:
             raise UserError(f"{rows.place(index)}: {error}") from error
-        limit = self._data.max_response_length
-        return Example(self._tokenizer.encode_prompt(prompt), whole.cut(limit), len(whole.token_ids) > limit)
+        cut = whole.cut(self._data.max_response_length)
+        return Example(self._tokenizer.encode_prompt(prompt), cut, len(whole.token_ids))
 
     def fits(self, example: Example) -> bool:
         return len(example.prompt) <= self._data.max_prompt_length
+
+    def measure(self, rows: Demonstrations) -> Lengths:
+        sample = [self.encode(rows, int(index)) for index in permutation(len(rows), 0, 0)[:_MEASURED_ROWS]]
+        used = list(filter(self.fits, sample))
+        longest = max((example.response_length for example in used), default=0)
+        return Lengths(len(rows), len(sample), len(sample) - len(used), sum(each.truncated for each in used), longest)
 
     def check(self, rows: Demonstrations) -> list[str]:
         """Try a row of each shape, so that a refusal comes before training. Returns warnings on what is left out."""

@@ -1,12 +1,29 @@
 """Which training rows are left out because the validation set has them too."""
 
 import os
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from prime_megatron.config.data import DataConfig
 from prime_megatron.errors import UserError
+
+_SENTENCE_END = re.compile(r"(?<=[.?!]) +|\n\s*")
+_ANSWER_FORMATS = ("step by step", "step-by-step", "\\boxed{", "####", "Answer:", "final answer", "<answer>")
+
+
+def bare_question(text: str) -> str:
+    """Return a question without what files add to it: spacing, and sentences at its ends on the form of the answer."""
+    if any(mark in text for mark in _ANSWER_FORMATS):
+        sentences = _SENTENCE_END.split(text.strip())
+        asking = [at for at, sentence in enumerate(sentences) if not _is_instruction(sentence)]
+        text = " ".join(sentences[asking[0] : asking[-1] + 1]) if asking else text
+    return " ".join(text.split())
+
+
+def _is_instruction(sentence: str) -> bool:
+    return any(mark in sentence for mark in _ANSWER_FORMATS) and not re.search(r"[\d=+^]", sentence)
 
 
 def held_out_names(config: DataConfig) -> list[str]:

@@ -87,10 +87,11 @@ class TurnFormat:
             return False
         return self._python or last_token in self._tokenizer.stop_ids
 
-    def transcript(self, messages: Messages, end_token: int, prompt: str = "") -> Transcript:
+    def transcript(self, messages: Messages, end_token: int, prompt: str = "", is_code: bool = False) -> Transcript:
         """Return the tokens that a rollout would have after `prompt`, had the model written the assistant's messages.
 
         The first and the last message are to be trained on. Any between them that are not count as replies.
+        The last block of a problem that `is_code` is its answer, and no call.
         """
         ids: list[int] = []
         unlearned: list[tuple[int, int]] = []
@@ -98,7 +99,11 @@ class TurnFormat:
         exchanges = list(_exchanges(self._as_in_rollouts(messages)))
         for number, (message, replies) in enumerate(exchanges, 1):
             start, is_last = len(ids), number == len(exchanges)
-            ids += self._turn_ids(message, before, replies, end_token, is_last)
+            if is_last:
+                is_call = not is_code and _ends_with_block(message["content"])
+            else:
+                is_call = "```" in message["content"] and [reply["role"] for reply in replies[:1]] == ["tool"]
+            ids += self._turn_ids(message, before, end_token, self.code_blocks and is_call, is_last)
             if is_trained(message):
                 start = len(ids)
             if not is_last:
@@ -127,14 +132,9 @@ class TurnFormat:
             return Sender(self.role)
         return Sender(self._tool_role, reply.get("tool_call_id"), reply.get("name"))
 
-    def _turn_ids(
-        self, message: Message, before: str | None, replies: Messages, end_token: int, is_last: bool
-    ) -> list[int]:
+    def _turn_ids(self, message: Message, before: str | None, end_token: int, stops: bool, is_last: bool) -> list[int]:
+        """Encode a turn. It has no end token if it `stops` at a code fence, or at a stop string before a reply."""
         content = message["content"].rstrip()
-        if is_last:
-            stops = self.code_blocks and content.endswith("```") and code_block(content) is not None
-        else:
-            stops = self.code_blocks and "```" in content and bool(replies) and replies[0]["role"] == "tool"
         if before is None:
             text = self.writer.continuation(message)
         else:
@@ -183,6 +183,10 @@ class TurnFormat:
     def _after_a_turn(self, replies: Messages) -> str:
         turn = {"role": "assistant", "content": MARK}
         return render_after_question([turn, *replies], self._tokenizer, self._data, True).partition(MARK)[2]
+
+
+def _ends_with_block(text: str) -> bool:
+    return text.rstrip().endswith("```") and code_block(text) is not None
 
 
 def _exchanges(messages: Messages) -> Iterator[tuple[Message, Messages]]:

@@ -13,8 +13,7 @@ MESSY = rows(("a", "1"), ("b", None), ("a ", "1"), ("c", "2,5"), ("c", "3"), ("b
 
 
 def test_notes_count_what_a_user_should_know(load):
-    validation = load([{"prompt": [{"role": "user", "content": "c"}]}, {"prompt": "z"}], "val.jsonl")
-    notes = "\n".join(load(MESSY).notes(validation))
+    notes = "\n".join(load(MESSY).notes())
     for expected in (
         "set.jsonl: 6 rows, layout question and answer (question -> answer)",
         "6 rows; 3 distinct prompts. Sources: set 6.",
@@ -23,13 +22,12 @@ def test_notes_count_what_a_user_should_know(load):
         "no answer: 1.",
         "set.jsonl, line 2.",
         "set.jsonl, line 4. If that is a decimal comma",
-        "shared with the validation set: 1 of its 2.",
     ):
         assert expected in notes
 
 
 def test_a_clean_set_has_nothing_to_warn_of(load):
-    assert len(load(rows(("a", 1))).notes(load(rows(("b", 1)), "val.jsonl"))) == 2
+    assert len(load(rows(("a", 1))).notes()) == 2
 
 
 def test_rows_can_be_left_out(load, pairs):

@@ -42,6 +42,23 @@ def test_a_question_is_recognised_under_a_system_message(write, name):
     assert trained_on(train_files=write(asked, name), val_files=write(rows(["a\nb"])))[1] == "c"
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize(
+    "wording",
+    [
+        'QUESTION Let\'s think step by step and output the final answer after "####".',
+        "QUESTION\n\nPresent the answer in LaTex format: \\boxed{Your answer}",
+        'Solve it step by step. End with Answer: $Answer.\n\nQUESTION\n\nRemember to write "Answer:".',
+    ],
+)
+def test_and_inside_an_instruction(write, name, wording):
+    questions = ["Let x = 3.\nWhat is x + 1?", "Let x = 3.\nWhat is x + 2?", "Let x = 3. Find x + 5 step by step."]
+    asked = [{"prompt": [{"role": "user", "content": wording.replace("QUESTION", each)}]} for each in questions]
+    held_out = rows(["Let x = 3.  What is x + 1?", "Let x = 3. Find x + 4 step by step."])
+    dataset, _ = trained_on(train_files=write(asked, name), val_files=write(held_out))
+    assert dataset.held_out.tolist() == [True, False, False]
+
+
 def test_only_naming_a_file_for_both_trains_on_it(write, tmp_path):
     train, test = write(rows("abc"), "sets/a.jsonl"), write(rows("cd"), "sets/b.jsonl")
     assert trained_on(train_files=[train, test], val_files=os.path.relpath(test))[1] == "abccd"

@@ -7,6 +7,7 @@ import pytest
 
 from prime_megatron.config.reward import RewardConfig
 from prime_megatron.config.rollout import RolloutConfig
+from prime_megatron.data.prompt import Prompt
 from prime_megatron.rewards.sandbox import sandbox_report
 from prime_megatron.rollout.environments.python import PythonTool
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.skipif(sandbox_report()[0] == "none", reason="needs a s
 def python_tool(seconds):
     config = RolloutConfig(environment_timeout_seconds=seconds, environment_workers=1, max_reply_characters=200)
     with closing(PythonTool(config, RewardConfig(), code_blocks=True, cores=1)) as tool:
-        yield lambda code, last=False: tool.open(None, 0).step(
+        yield lambda code, last=False: tool.open(Prompt([0], "", "", "", None, None, {}), 0).step(
             ["", f"```python\n{code}\n```" if code else "Done."], last
         )
 

@@ -12,6 +12,7 @@ from prime_megatron.config.data import DataConfig
 from prime_megatron.data.demonstrations import Demonstrations
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.errors import UserError
+from prime_megatron.trainer.inputs.sft import SftInputs
 from prime_megatron.trainer.sft import sft
 from tests.jobs import Forked
 from tests.ranks import on_ranks
@@ -126,3 +127,11 @@ def test_held_out_rows_are_not_trained_on(toy, tmp_path, capsys, has_responses):
         read_metrics(run_sft(toy, tmp_path / "clean", "run.total_steps=1", files))[-1],
     )
     assert (step["sft/loss"], step["data/overlong_prompts"]) == (expected["sft/loss"], 0)
+
+
+def test_the_default_limit_does_not_cut_most_responses_unasked(toy, tmp_path):
+    (file := tmp_path / "long.jsonl").write_text(json.dumps({"question": "1", "response": "ab" * 2000}))
+    values = {"run.dir": tmp_path / "run", "model.path": toy.parent / "model", "data.train_files": file}
+    with pytest.raises(UserError, match=r"cut: 1 of 1\. The longest of 1 has 4,001 tokens.*data\.max_response_length"):
+        SftInputs.load(load_config(values))
+    assert "cut: 1 of 1" in SftInputs.load(load_config(values | {"data.max_response_length": 3072})).notes[-1]

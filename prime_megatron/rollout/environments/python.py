@@ -31,7 +31,7 @@ class PythonTool:
             self._idle.put(open_sandbox(self._limits))
 
     def open(self, prompt: Prompt, seed: int) -> "_Calls":
-        return _Calls(self)
+        return _Calls(self, self.code_blocks and prompt.ability != "code")
 
     def describe(self) -> str:
         form = "fenced blocks" if self.code_blocks else "the chat template's tool calls"
@@ -64,11 +64,12 @@ class PythonTool:
 class _Calls:
     """Implements `Episode`, and has no state."""
 
-    def __init__(self, tool: PythonTool) -> None:
-        self._tool = tool
+    def __init__(self, tool: PythonTool, code_blocks: bool) -> None:
+        """A code problem has no `code_blocks` to run, since its answer is one."""
+        self._tool, self._code_blocks = tool, code_blocks
 
     def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> list[str] | None:
-        calls = [] if is_last else find_calls(turns[-1], self._tool.code_blocks, in_thinking)
+        calls = [] if is_last else find_calls(turns[-1], self._code_blocks, in_thinking)
         if len(calls) > MAX_CALLS_IN_A_TURN:
             return [f"A turn may have up to {MAX_CALLS_IN_A_TURN} calls, and this one has {len(calls)}."]
         return list(map(self._tool.run, calls)) or None

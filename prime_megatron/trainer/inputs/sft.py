@@ -8,6 +8,7 @@ from prime_megatron.data.demonstrations import Demonstrations, if_they_have_resp
 from prime_megatron.data.examples import ExampleEncoder
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.models.hub import fetch_model
+from prime_megatron.runs.checkpoints import Checkpoints
 from prime_megatron.trainer.inputs.identity import Identity, supervised_identity
 from prime_megatron.trainer.inputs.models import fetch_checked_model
 
@@ -39,6 +40,10 @@ class SftInputs:
         warnings += encoder.check(train)
         if validation:
             warnings += [f"Validation: {warning}" for warning in encoder.check(validation)]
+        lengths = encoder.measure(train)
+        if not Checkpoints(config.run.dir).steps():  # a run under way goes on as it began
+            lengths.refuse_cutting_by_default(config.data)
+        notes += lengths.notes(config.data)
         folder = fetch_checked_model(config, "sft", "model.path")
         identity = supervised_identity(config, "sft", train.fingerprint, train.earlier_fingerprints)
         return cls(config, warnings, notes, folder, encoder, train, validation, identity)

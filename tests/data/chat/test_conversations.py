@@ -173,6 +173,8 @@ Q, A = say("user", "Q"), say("assistant", "A")
         ({"messages": [Q, say("assistant", None, function_call={"name": "f", "arguments": '{"x": 1}'})]}, [CALL]),
         ({"prompt": [Q, say("assistant", "B"), Q], "completion": [A]}, ["A"]),
         ({"prompt": "Q", "messages": [Q, A]}, ["A"]),
+        ({"problem": "Q", "solution": "B", "messages": [Q, A]}, ["A"]),
+        ({"messages": [Q, say("assistant", "B"), Q], "solution": "A"}, ["A"]),
         ({"input": [Q], "output": "A"}, ["A"]),
         ({"question": "Q", "reasoning_content": "Hm.", "response": "A"}, ["<think>\nHm.\n</think>\n\nA"]),
         (
