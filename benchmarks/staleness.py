@@ -29,7 +29,7 @@ from prime_megatron.plan import _gpu_job
 from prime_megatron.plan.engines import engine_memory
 from prime_megatron.rewards.task import Grade
 from prime_megatron.rollout.engines.embedded.batch import DecodeBatch, DecodeRow
-from prime_megatron.rollout.engines.interface import Request, Response, Sampling
+from prime_megatron.rollout.engines.interface import CacheUse, Request, Response, Sampling
 from prime_megatron.rollout.engines.vllm.engine import STEPS_PER_ADVANCE
 from prime_megatron.rollout.groups import Draw, Outcome, Verdict
 from prime_megatron.rollout.sampler import Sampler, SamplingJob, window_of
@@ -107,6 +107,12 @@ class CountingEngine:
         self._running: list[tuple[int, int, int, list[int]]] = []  # by the time at which they end
         self._order = count()
 
+    def room(self) -> int:
+        return self.slots - len(self._running) - len(self._waiting)
+
+    def take_cache_use(self) -> CacheUse:
+        return CacheUse()
+
     def submit(self, request: Request) -> None:
         rows = self._groups[request.id] = []
         for seed, begun in zip(request.seeds, request.beginnings, strict=True):
@@ -152,7 +158,10 @@ def run_sampler(engine: CountingEngine, quota: Quota, n: int, limit: int, look_a
     """For each step: decoding steps, generated tokens, and the tokens of the groups that it used up."""
     graded: Future[Grade] = Future()
     graded.set_result(Grade(0, 0, "graded"))
-    grader, tokenizer = SimpleNamespace(submit=lambda *_: graded), SimpleNamespace(decode=str)
+    grader, tokenizer = (
+        SimpleNamespace(submit=lambda *_: graded),
+        SimpleNamespace(decode=lambda *_: "", stop_ids=frozenset()),
+    )
     sampler, chance = Sampler(engine, grader, tokenizer, Heartbeat(), lambda: False), random.Random(0)
 
     def judge(_: Outcome) -> Verdict:
@@ -162,7 +171,7 @@ def run_sampler(engine: CountingEngine, quota: Quota, n: int, limit: int, look_a
     position, figures = 0, []
     for step in range(steps):
         engine.clock = engine.tokens = 0
-        prompts = ((at, SimpleNamespace(token_ids=[])) for at in count(position))
+        prompts = ((at, SimpleNamespace(token_ids=[], text="")) for at in count(position))
         job = SamplingJob(
             prompts, quota, n, Sampling(limit, frozenset()), "", step, carried, judge, look_ahead=lambda _: look_ahead
         )

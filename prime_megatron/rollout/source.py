@@ -1,6 +1,6 @@
 """Where a step's groups come from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from prime_megatron.config.algorithm import AlgorithmConfig
@@ -8,6 +8,7 @@ from prime_megatron.config.data import DataConfig
 from prime_megatron.errors import RunError
 from prime_megatron.rollout.batch import Batch
 from prime_megatron.rollout.carry import Carry
+from prime_megatron.rollout.engines.interface import CacheUse
 from prime_megatron.rollout.groups import Group, build_batch, describe_failures, graded_groups, rollout_metrics
 from prime_megatron.rollout.sampler import window_of
 from prime_megatron.rollout.window import Quota
@@ -50,7 +51,7 @@ class RolloutSource:
         self._generation, self._data, self._algorithm, self._epoch_rows = generation, data, algorithm, epoch_rows
         self._quota = Quota(data.prompts_per_step, algorithm.max_prompts_drawn(data.prompts_per_step), max_staleness)
         self.carry = Carry(0)
-        """Into the next step. Without staleness it has no groups."""
+        """The groups that the next step continues. It has none unless `max_staleness` is set."""
 
     def begin_step(self, step: int, start: int) -> Rollout:
         """If this raises `StopRequested`, `carry` is as the last step left it."""
@@ -66,8 +67,8 @@ class RolloutSource:
                 f"Nothing to train on after {MAX_EMPTY_ROUNDS} rounds of sampling: {describe_failures(groups)}. "
                 "If all are wrong, check the answer format and the verifier; if all are right, use harder problems."
             )
-        self.carry, position = carry, carry.next_position - len(carry.draws)
-        self._generation.start_ahead(carry, step)
+        self.carry, position = replace(carry, cache_use=CacheUse()), carry.next_position - len(carry.draws)
+        self._generation.start_ahead(self.carry, step)
 
         batch = build_batch(kept, step, self._algorithm.overlong_buffer, limit)
         metrics = rollout_metrics(groups, self._algorithm, limit) | {
@@ -78,6 +79,10 @@ class RolloutSource:
         if self._quota.slack:
             metrics["rollout/stale_fraction"] = int(batch.ages.count_nonzero()) / len(batch.ages)
             metrics["rollout/carried_groups"] = len(carry.draws)
+        if (use := carry.cache_use).steps:
+            metrics["rollout/kv_cache_usage"] = use.usage_sum / use.steps
+            metrics["rollout/kv_cache_peak"] = use.peak_usage
+            metrics["rollout/preemptions"] = use.preemptions
         # Filling up is routine under the `accuracy` filter, and the metrics show it.
         worth_a_warning = len(kept) < self._quota.wanted or kept[0].verdict != "passed"
         warning = f"{describe_failures(groups)}; training on {len(kept)}." if worth_a_warning else None
@@ -91,7 +96,7 @@ class RolloutSource:
             carry = self._generation.fill(carry, step)
         taken = dict.fromkeys(window_of(carry.draws, self._quota, step).taken())
         groups = graded_groups(carry.draws[number] for number in taken)
-        return groups, Carry(carry.next_position, [draw for at, draw in enumerate(carry.draws) if at not in taken])
+        return groups, replace(carry, draws=[draw for at, draw in enumerate(carry.draws) if at not in taken])
 
     def _choose(self, groups: list[Group]) -> list[Group]:
         """Those that passed, in draw order, and under the `accuracy` filter then the others."""

@@ -1,7 +1,7 @@
 """A group's tokens in arrays, and how they get from the rank that generated them to all others."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from prime_megatron.data.transcript import Transcript
 from prime_megatron.distributed.world import gather, host_group
 from prime_megatron.rollout.engines.interface import Response, Turns
+from prime_megatron.rollout.experts import Growth, collect_experts
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Tokens:
     lengths_after: dict[int, list[int]]
     """The responses' lengths after each version of the policy. A version's number is the step that starts with it."""
     experts: np.ndarray | None = None
-    """[tokens, layers * experts per token], as a `Response` has them."""
+    """[tokens, layers * experts per token], as a `Response` has them, on rank 0. Elsewhere [tokens, 0]."""
     turns: list[Turns] | None = None
     """None if no environment has had a part in them."""
 
@@ -52,26 +53,36 @@ class Tokens:
         return [Transcript(ids, each.replies) for ids, each in zip(rows, turns, strict=True)]
 
 
-def share_tokens(own: Mapping[int, Sequence[Response]], version: int) -> dict[int, Tokens]:
-    """Every rank's groups, on every rank, as if `version` had generated them whole."""
+def share_tokens(
+    own: Mapping[int, Sequence[Response]], version: int, earlier: Mapping[int, Tokens] | None = None
+) -> dict[int, Tokens]:
+    """Every rank's groups, on every rank. `version` generated what they have beyond their `earlier` tokens."""
+    earlier = earlier or {}
     shapes = {at: [(len(each.token_ids), each.truncated, each.finished, each.turns) for each in own[at]] for at in own}
     widths = [len(each.experts) // len(each.token_ids) for group in own.values() for each in group if each.token_ids]
-    shares, widths = zip(*gather((shapes, max(widths, default=0))), strict=True)  # type: ignore[assignment]
-    shapes = {key: shape for share in shares for key, shape in share.items()}
-    sizes = [sum(length for length, *_ in shape) for shape in shapes.values()]
-    both, shared = np.zeros((2, sum(sizes)), dtype=np.int32), {}
-    experts = np.zeros((sum(sizes), max(widths)), dtype=np.uint8)
-    for (key, shape), (start, end) in zip(shapes.items(), pairwise(accumulate(sizes, initial=0)), strict=True):
+    widths += [each.experts.shape[1] for each in earlier.values() if each.experts is not None]
+    shares = gather((shapes, max(widths, default=0)))
+    groups = [(rank, key, shape) for rank, (share, _) in enumerate(shares) for key, shape in share.items()]
+    sizes = [sum(length for length, *_ in shape) for _, _, shape in groups]
+    both, shared, growths = np.zeros((2, sum(sizes)), dtype=np.int32), {}, {}
+    for (rank, key, shape), (start, end) in zip(groups, pairwise(accumulate(sizes, initial=0)), strict=True):
         lengths, truncated, finished, turns = map(list, zip(*shape, strict=True))
         ids, log_probs = both[0, start:end], both[1, start:end].view(np.float32)
-        chosen, states = experts[start:end] if experts.size else None, turns if any(map(any, turns)) else None
-        shared[key] = Tokens(ids, log_probs, truncated, finished, {version: lengths}, chosen, states)
+        if before := earlier.get(key):
+            lengths_after = before.lengths_after | {version: lengths}
+            growths[key] = Growth(rank, before.lengths, lengths, before.experts)
+        else:
+            lengths_after = {version: lengths}
+            growths[key] = Growth(rank, [0] * len(lengths), lengths, None)
+        states = turns if any(map(any, turns)) else None
+        shared[key] = Tokens(ids, log_probs, truncated, finished, lengths_after, None, states)
         if key in own:
             ids[:] = np.concatenate([response.token_ids for response in own[key]])
             log_probs[:] = np.concatenate([response.log_probs for response in own[key]])
-            experts[start:end].reshape(-1)[:] = np.frombuffer(b"".join(each.experts for each in own[key]), np.uint8)
     # In place, so a rank holds the tokens once. One rank wrote each entry, and a sum of integers keeps every bit.
-    for array in (both, experts):
-        if array.size:
-            dist.all_reduce(torch.from_numpy(array), group=host_group())
+    if both.size:
+        dist.all_reduce(torch.from_numpy(both), group=host_group())
+    if width := max(width for _, width in shares):
+        experts = collect_experts(own, growths, width)
+        return {key: replace(tokens, experts=experts[key]) for key, tokens in shared.items()}
     return shared

@@ -72,7 +72,7 @@ def sample_step(
         has_time=has_time,
     )
     draws = sampler.sample(job)
-    return Carry(max(carry.next_position, draws[-1].position + 1), draws)
+    return Carry(max(carry.next_position, draws[-1].position + 1), draws, carry.cache_use.joined(sampler.cache_use))
 
 
 def sample_validation(

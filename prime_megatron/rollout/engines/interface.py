@@ -20,10 +20,12 @@ class StopStrings:
     decode: Callable[[Sequence[int]], str]
     code_blocks: bool = False
     """Also stop where a fenced Python block closes."""
+    in_thinking: bool = False
+    """Whether the turn starts inside thinking, where a block is only a draft."""
 
     def reached(self, token_ids: Sequence[int], turn_start: int = 0) -> bool:
         may_close = self.code_blocks and "`" in self.decode(token_ids[-1:])
-        if may_close and code_block(self.decode(token_ids[turn_start:])) is not None:
+        if may_close and code_block(self.decode(token_ids[turn_start:]), self.in_thinking) is not None:
             return True
         # A token adds at least a byte. The spare ones are for a tokenizer that drops the space at a text's start.
         longest = max((len(each.encode()) + 2 for each in self.strings), default=0)
