@@ -47,7 +47,7 @@ address=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1
 # Below the kernel's range for outgoing connections, and new after a requeue.
 port=${MASTER_PORT:-$((20000 + (SLURM_JOB_ID * 8 + ${SLURM_RESTART_COUNT:-0}) % 10000))}
 ranks=${GPUS_PER_NODE:-${SLURM_GPUS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}} # 8, or h100:8
-torchrun=("${PYTHON:-python3}" -m torch.distributed.run --nnodes "$SLURM_JOB_NUM_NODES")
+torchrun=("${PYTHON:-python3}" -m prime_megatron.cli.torchrun --nnodes "$SLURM_JOB_NUM_NODES")
 torchrun+=(--nproc-per-node "${ranks##*:}" --master-addr "$address" --master-port "$port")
 # After SIGTERM the ranks save a checkpoint, which can take longer than the 30 s that torchrun gives them.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-900} PYTHONUNBUFFERED=1

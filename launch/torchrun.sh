@@ -29,4 +29,4 @@ fi
 # After SIGTERM the ranks save a checkpoint, which can take longer than the 30 s that torchrun gives them.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-900}
 set -- "${@//\$/\$\$}" # torchrun expands $$ and ${local_rank}
-exec "$python" -m torch.distributed.run "${rendezvous[@]}" --nproc-per-node "$ranks" -m prime_megatron "$@"
+exec "$python" -m prime_megatron.cli.torchrun "${rendezvous[@]}" --nproc-per-node "$ranks" -m prime_megatron "$@"

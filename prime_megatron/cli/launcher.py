@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from prime_megatron.distributed import stopping
-from prime_megatron.distributed.failure import CRASH, LAUNCHER_PID
+from prime_megatron.distributed.failure import CRASH, DIED, LAUNCHER_PID
 from prime_megatron.errors import UserError
 from prime_megatron.rewards.pool import available_cores
 from prime_megatron.support.imports import large_imports
@@ -36,7 +36,7 @@ def launch(ranks: int, arguments: list[str]) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, available_cores() // ranks)))
 
     with large_imports():
-        from torch.distributed import run as torchrun
+        from prime_megatron.cli import torchrun
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
@@ -49,7 +49,7 @@ def launch(ranks: int, arguments: list[str]) -> int:
     ]
     arguments = [each.replace("$", "$$") for each in arguments]  # torchrun expands $$ and ${local_rank}
     try:
-        torchrun.run(torchrun.parse_args([*options, "-m", "prime_megatron", *arguments]))
+        torchrun.main([*options, "-m", "prime_megatron", *arguments])
     except ChildFailedError as error:
         status, message = _cause(error.failures)
         if message:
@@ -64,7 +64,7 @@ def _cause(failures: "dict[int, ProcessFailure]") -> tuple[int, str | None]:
     """The job's exit status and last words. When a rank dies, the others crash on their connections to it."""
     written = [each for each in failures.values() if isinstance(each.message, dict)]
     reports = [(each.exitcode, each.error_file_data["message"]["message"]) for each in written]
-    if explained := [report for report in reports if not report[1].startswith(CRASH)]:
+    if explained := [report for report in reports if not report[1].startswith((CRASH, DIED))]:
         return max(explained[0][0], 1), explained[0][1]
     for number in stopping.SIGNALS:
         if number in _passed_on and any(each.exitcode in (-number, 128 + number) for each in failures.values()):
@@ -72,7 +72,7 @@ def _cause(failures: "dict[int, ProcessFailure]") -> tuple[int, str | None]:
     for rank, failure in failures.items():
         if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:  # that one is torchrun's, to the survivors
             hint = ", as when the machine is out of memory" if failure.exitcode == -signal.SIGKILL else ""
-            lines = [message for _, message in reports[:1]]
+            lines = [message for _, message in reports[:1] if not message.startswith(DIED)]
             lines.append(f"Error: rank {rank} was killed by {failure.signal_name()}{hint}.")
             return 128 - failure.exitcode, "\n".join(lines)
     if reports:

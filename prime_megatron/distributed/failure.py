@@ -4,12 +4,13 @@ import json
 import os
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from prime_megatron.distributed.heartbeat import START_UP
-from prime_megatron.errors import RunError, UserError
+from prime_megatron.errors import RunError, UserError, writing
 from prime_megatron.support.files import replacing
 from prime_megatron.support.text import printable
 
@@ -18,6 +19,10 @@ FAILURE_FILE = "PRIME_MEGATRON_FAILURE_FILE"
 """Names a file for the job's first failure: its exit status, and from the second line on its message."""
 CRASH = "The run failed"
 """Opens the report of an exception that nothing explains."""
+DIED = "Error: a rollout rank has died"
+"""Opens the report of the training ranks, which cannot know the signal."""
+FAILURE_KEY = "failure"
+"""In the job's store: its first failure, which ends every rank."""
 
 _SMALLER_PACKS = "lower actor.max_tokens_per_micro_batch, set model.recompute_activations, raise parallel.tensor"
 _SMALLER_ENGINE = "lower rollout.max_sequences or rollout.gpu_memory_utilization, raise rollout.tensor_parallel"
@@ -38,6 +43,8 @@ class Failure:
 
     @classmethod
     def explain(cls, error: BaseException, rank: str | None = None, phase: str = START_UP) -> "Failure":
+        if isinstance(error, OtherRankFailed):
+            return error.failure
         if isinstance(error, UserError | RunError):
             return cls(2 if isinstance(error, UserError) else 1, f"Error: {printable(str(error))}")
         where = f"during the {phase} phase" + (f" on rank {rank}" if rank else "")
@@ -49,6 +56,43 @@ class Failure:
                 "`offload` keys. `prime-megatron plan` shows what fits.",
             )
         return cls(1, f"{CRASH} {where}:\n" + printable("".join(traceback.format_exception(error)).rstrip()))
+
+
+class OtherRankFailed(RunError):
+    """Ends the job with the failure of a rank that left time to save first."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message.removeprefix("Error: "))
+        self.failure = failure
+
+
+def attempt_prefix(restarts: str) -> str:
+    """Of the job's keys in the store, which torchrun keeps when it restarts the ranks."""
+    return f"attempt-{restarts}"
+
+
+@contextmanager
+def survivable() -> Iterator[None]:
+    """Tell our torchrun that if this rank dies inside, the others will notice, save, and end by themselves."""
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if not error_file:
+        yield
+        return
+    with writing(marker := _marker(error_file)):
+        marker.touch()
+    try:
+        yield
+    finally:
+        marker.unlink(missing_ok=True)
+
+
+def is_survivable(error_file: str) -> bool:
+    """For the rank that torchrun gave this error file."""
+    return bool(error_file) and _marker(error_file).exists()
+
+
+def _marker(error_file: str) -> Path:
+    return Path(error_file).with_name("survivable")
 
 
 def tell_launcher(failure: Failure) -> bool:

@@ -12,7 +12,7 @@ import psutil
 
 from prime_megatron.distributed import stopping
 from prime_megatron.distributed.caches import use_local_caches
-from prime_megatron.distributed.failure import LAUNCHER_PID, Failure, tell_launcher
+from prime_megatron.distributed.failure import FAILURE_KEY, LAUNCHER_PID, Failure, tell_launcher
 from prime_megatron.distributed.heartbeat import START_UP
 
 if TYPE_CHECKING:
@@ -90,9 +90,9 @@ class Supervisor:
 
     def _follow_failure(self, store: "Store") -> None:
         try:
-            if not store.check(["failure"]):
+            if not store.check([FAILURE_KEY]):
                 return
-            failure = Failure(*json.loads(store.get("failure"))[:2])
+            failure = Failure(*json.loads(store.get(FAILURE_KEY))[:2])
         except RuntimeError:
             failure = Failure(1, "Error: lost the connection to the job's first node.")
         self._ending.acquire()
@@ -104,7 +104,7 @@ class Supervisor:
         mine = json.dumps([own.status, own.message, self._rank])
         first = [mine]
         if store := self._store:
-            _in_background(lambda: first.append(store.compare_set("failure", "", mine).decode())).join(5)
+            _in_background(lambda: first.append(store.compare_set(FAILURE_KEY, "", mine).decode())).join(5)
         self._exit(Failure(*json.loads(first[-1])[:2]), speak=first[-1] == mine)
 
     def _exit(self, failure: Failure, speak: bool) -> NoReturn:

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from prime_megatron.distributed.devices import choose_device, local_rank, local_world_size
+from prime_megatron.distributed.failure import attempt_prefix
 from prime_megatron.distributed.network import choose_interface
 from prime_megatron.errors import RunError
 from prime_megatron.models.hub import offline
@@ -31,8 +32,7 @@ def open_store() -> tuple[dist.Store, int, int]:
     if "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
         return dist.HashStore(), 0, 1
     store, rank, size = next(dist.rendezvous("env://"))
-    # torchrun keeps its store when it restarts the ranks.
-    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), rank, size
+    return dist.PrefixStore(attempt_prefix(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")), store), rank, size
 
 
 def join_world(opened: tuple[dist.Store, int, int] | None = None) -> torch.device:
@@ -64,6 +64,17 @@ def gather(value: T) -> list[T]:
     if len(values) > 1:
         dist.all_gather_object(values, value, group=host_group())
     return values
+
+
+def broadcast(message: bytes) -> bytes:
+    """Rank 0's message, on every rank."""
+    if dist.get_world_size() == 1:
+        return message
+    dist.broadcast(size := torch.tensor([len(message)]), 0, host_group())
+    buffer = bytearray(message if dist.get_rank() == 0 else int(size))
+    if buffer:
+        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, host_group())
+    return bytes(buffer)
 
 
 def share_out(function: Callable[[int], T], count: int) -> list[T]:

@@ -109,13 +109,13 @@ def test_by_hand_each_node_gets_its_rank_and_a_cancelled_job_stays_cancelled(clu
     options = ["--parsable", "--nodes=2", "--gpus-per-node=3", f"--output={log}", f"--export=ALL,PYTHON={show}"]
     script = resource_folder("launch") / "slurm.sbatch"
     job = cluster.run("sbatch", *options, script, "run", "train", "a b.yaml", cwd=tmp_path).stdout.strip()
-    cluster.wait_until(lambda: text_of(log).count("torch.distributed.run") == 2 or cluster.has_ended(job), log)
+    cluster.wait_until(lambda: text_of(log).count("prime_megatron.cli.torchrun") == 2 or cluster.has_ended(job), log)
     cluster.run("scancel", job)
 
     assert cluster.wait_for(job, log) == "CANCELLED"
     assert cluster.show(job, "RestartCnt") == "0"
     for rank in (0, 1):
-        assert f"node {rank}: -m torch.distributed.run --nnodes 2 --nproc-per-node 3 " in text_of(log)
+        assert f"node {rank}: -m prime_megatron.cli.torchrun --nnodes 2 --nproc-per-node 3 " in text_of(log)
     assert f"-m prime_megatron train a b.yaml run.dir={tmp_path}/run\n" in text_of(log)
 
 

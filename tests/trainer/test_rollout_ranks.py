@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.faults import crash, fault, send
-from tests.jobs import Forked, train, wait_until
+from tests.jobs import Forked, Started, train, wait_until
 from tests.toy import make_toy, read_metrics, read_weights
 
 pytestmark = pytest.mark.slow
@@ -63,10 +63,36 @@ def test_a_signal_to_either_side_saves_a_run_that_resumes_exactly(toy, unbroken,
     assert_same(tmp_path, unbroken)
 
 
-@pytest.mark.parametrize(("phase", "rank"), [("policy_update", 0), ("rollout", 1)])
-def test_a_failure_on_either_side_ends_both(toy, tmp_path, phase, rank):
-    job = train(toy, tmp_path, *AHEAD, ranks=2, faults=[fault(phase, 2, crash, "the cause", rank)]).wait(1)
+def saved_steps(run):
+    return [int(path.name.removeprefix("step_")) for path in (run / "checkpoints").glob("step_*")]
+
+
+@pytest.mark.parametrize(("phase", "entry", "rank", "saved"), [("policy_update", 2, 0, []), ("rollout", 3, 1, [2])])
+def test_a_failure_on_either_side_ends_both(toy, tmp_path, phase, entry, rank, saved):
+    job = train(toy, tmp_path, *AHEAD, ranks=2, faults=[fault(phase, entry, crash, "the cause", rank)]).wait(1)
     assert f"during the {phase} phase on rank {rank}" in job.text and job.text.count("Error: the cause") == 1
+    assert saved_steps(tmp_path) == saved
+
+
+@pytest.mark.parametrize(("phase", "entry", "rank"), [("rollout", 3, 3), ("sync", 4, 2)])
+def test_when_one_is_killed_the_others_save_and_name_it(toy, tmp_path, phase, entry, rank):
+    """Nothing signals the others here, as when the rank was on another node. Both faults strike in step 3."""
+    settings = [*COMMON, "rollout.ranks=2"]
+    job = train(toy, tmp_path, *settings, ranks=4, faults=[fault(phase, entry, send, signal.SIGKILL, rank)]).wait(None)
+    assert job.statuses == [-signal.SIGKILL if each == rank else 1 for each in range(4)]
+    assert re.fullmatch(f"Error: a rollout rank has died: rank {rank} on .* was killed.*", job.output.splitlines()[-1])
+    assert "Traceback" not in job.text and saved_steps(tmp_path) == [2]
+    assert f"A rollout rank is lost (rank {rank} on" in (tmp_path / "warnings.jsonl").read_text()
+
+
+def test_the_launcher_leaves_them_time_to_finish_the_step_and_the_run_goes_on(toy, tmp_path):
+    """torchrun would send SIGTERM at once, which the training rank would report, and SIGKILL 30 s later."""
+    kill = fault("rollout", 3, send, signal.SIGKILL, 1)
+    job = Started("-m", "prime_megatron", "train", toy, f"run.dir={tmp_path}", *AHEAD, "--nproc", 2, faults=[kill])
+    assert job.wait(137).output.splitlines()[-1].startswith("Error: rank 1 was killed by SIGKILL")
+    assert "A second Ctrl-C" not in job.text and saved_steps(tmp_path) == [2]
+    train(toy, tmp_path, *AHEAD, ranks=2).wait()
+    assert [record["step"] for record in read_metrics(tmp_path)] == [0, 1, 2, 3, 4, 5]
 
 
 def test_a_frozen_rollout_rank_is_a_stall(toy, tmp_path):
