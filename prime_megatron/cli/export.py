@@ -6,7 +6,6 @@ from pathlib import Path
 from prime_megatron.config.residency import ModelName
 from prime_megatron.errors import UserError, writing
 from prime_megatron.models.architecture import Architecture, read_model_config
-from prime_megatron.models.prm_format import format_record
 from prime_megatron.models.tensors import adapter_specs, tensor_specs
 from prime_megatron.runs.checkpoints import MANIFEST, Checkpoints, Damaged, read_manifest
 from prime_megatron.runs.integrity import find_damage
@@ -42,6 +41,8 @@ def export(source: Path, out: Path, model: ModelName | None = None) -> None:
 
     from prime_megatron.models.adapters import write_adapter
     from prime_megatron.models.files import write_model
+    from prime_megatron.models.prm_format import format_record
+    from prime_megatron.runs.implicit_reference import reference_record
     from prime_megatron.runs.weights import read_stored, read_weights
 
     files, head = folder / model / "files", manifest.learners[model].head
@@ -49,6 +50,8 @@ def export(source: Path, out: Path, model: ModelName | None = None) -> None:
     specs = tensor_specs(shape, head)
     dtype = getattr(torch, read_model_config(files)["dtype"])
     changes = format_record(manifest.config["reward_model"]) if manifest.command == "train-prm" else {}
+    if manifest.command == "train" and model == "reward_model":
+        changes = reference_record(manifest.config)
     with writing(out):
         write_model(out.resolve(), files, head, specs, read_weights(folder / model, specs), dtype, changes)
         if adapter := manifest.learners[model].adapter:

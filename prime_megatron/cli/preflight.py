@@ -7,6 +7,7 @@ from typing import Any
 from prime_megatron.config import Config, load_config
 from prime_megatron.config.hooks import ARGUMENTS, advantages_of, load_hook
 from prime_megatron.config.loading import presets
+from prime_megatron.config.vllm_options import check_vllm_options
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture, read_model_config
 from prime_megatron.models.hub import fetch_model
@@ -33,7 +34,7 @@ def config_for(command: str, name: str, overrides: Sequence[str]) -> Config:
         config = load_config(name, overrides)
         reference = None
     changes: dict[str, Any] = {"model": config.model.model_copy(update={"path": _policy_in(config.model.path)})}
-    if reference and not config.reward_model.ref_path and config.reward_model_kind == "implicit":
+    if reference and not config.reward_model.ref_path and config.reward_model.format == "implicit":
         changes["reward_model"] = config.reward_model.model_copy(update={"ref_path": reference})
     return config.model_copy(update=changes)
 
@@ -67,7 +68,7 @@ def shape_of(config: Config, key: str, values: dict[str, Any]) -> Architecture:
 
 def models_read(config: Config, command: str) -> dict[str, str]:
     if command == "score":
-        return {"reward_model.path": str(config.reward_model.path)}
+        return {} if config.reward_model.function else {"reward_model.path": str(config.reward_model.path)}
     return config.model_paths if command == "train" else {"model.path": config.model.path}
 
 
@@ -75,8 +76,8 @@ def check_settings(config: Config, command: str) -> None:
     files = "val_files" if command in ("eval", "score") else "train_files"
     if not getattr(config.data, files):
         raise UserError(f"data.{files} is required for `{command}`")
-    if command == "score" and not config.reward_model.path:
-        raise UserError("reward_model.path is required for `score`")
+    if command == "score" and not (config.reward_model.path or config.reward_model.function):
+        raise UserError("reward_model.path is required for `score`, or else reward_model.function")
     if command == "train-prm" and config.lora.rank:
         raise UserError("`train-prm` does not support LoRA; set lora.rank=0")
     if command == "train" and config.reward_model.parallel and config.reward_model_kind in ("implicit", "teacher"):
@@ -85,6 +86,8 @@ def check_settings(config: Config, command: str) -> None:
             "another model token by token, and has to round as that one does; set reward_model.parallel=null"
         )
     require_trackers(config.tracking)
+    if command in ("train", "eval") and config.rollout.engine != "embedded":
+        check_vllm_options(config.rollout)
     in_other_processes = {"reward.function": config.reward.function, "rollout.environment": config.rollout.environment}
     for key, reference in in_other_processes.items() if command in ("train", "eval") else ():
         if (file := file_of(reference or "")) and not file.is_file():

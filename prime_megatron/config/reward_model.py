@@ -14,9 +14,10 @@ class RewardModelConfig(OptimizerConfig):
     """PURE: the step PRM. PRIME: the reward model's first weights, or null for the policy's. `distill`: the
     teacher."""
     ref_path: str | None = None
-    """PRIME and `score`: the model that the implicit reward model is compared with. null: `model.path`."""
+    """PRIME and `score`: the model that the implicit reward model is compared with. null: `model.path`, or in `score`
+    the one that it was trained against."""
     function: Annotated[str | None, or_own()] = None
-    """PURE: your own function that scores each step, in place of a PRM."""
+    """PURE and `score`: your own function that scores each step, in place of a PRM."""
     parallel: ParallelConfig | None = None
     """PURE and `score`: the PRM's own layout, with the keys of `parallel`. null: the run's."""
     grad_clip: PositiveFloat = 10.0
@@ -37,14 +38,18 @@ class RewardModelConfig(OptimizerConfig):
     """PRIME: divide by the batch's largest absolute return."""
     credit_assignment: PositiveFloat | Literal["strict min-form", "sum", "gamma-decay"] = 0.1
     """PURE: the temperature of the min-form weighting, or a named mode. `sum` leaves the scores unweighted."""
+    format: Literal["auto", "separator", "skywork", "math_shepherd", "rlhflow", "implicit"] = "auto"
+    """PURE, `score` and `train-prm`: how the PRM reads steps and gives their scores. `auto` follows the model.
+    `implicit` makes `score` take a language model for an implicit reward model."""
     step_separator: str = Field(default="\n", min_length=1)
     """PURE and `train-prm`: follows each step in the PRM's input. Unless set, the one that the PRM was trained
     with, if that is known."""
-    prompt: Literal["rendered", "question"] = "rendered"
-    """PURE and `train-prm`: the PRM reads the prompt as the policy does, or the plain question. Unless set,
-    as the PRM was trained, if that is known."""
+    prompt: Literal["rendered", "question", "chat"] = "rendered"
+    """PURE and `train-prm`: the PRM reads the prompt rendered as for a policy, the plain question, or the question
+    in its own chat template. Unless set, as the PRM was trained, if that is known."""
     max_length: PositiveInt | None = None
-    """PURE and `train-prm`: the most tokens that the PRM reads. null: its context length."""
+    """PURE and `train-prm`: the most tokens that the PRM reads at once. Longer solutions are read in windows.
+    null: its context length."""
     max_tokens_per_micro_batch: PositiveInt | None = None
     """PURE: the PRM's token budget. null: the actor's."""
     micro_batch_size: PositiveInt | None = None

@@ -18,7 +18,8 @@ _CHAINS = CHAINS | {"chain-steps": CHAINS["chain"]}
 def rows(name: str) -> list[Row]:
     task, held_out = name.removesuffix("/test"), name.endswith("/test")
     if task in _CHAINS:
-        return chain_rows(_CHAINS[task], name, 512 if held_out else 16384, labelled=task == "chain-steps")
+        labelled = task == "chain-steps"
+        return chain_rows(_CHAINS[task], name, 512 if held_out else 16384, labelled, half_right=labelled and held_out)
     if task == "sums":
         return sum_rows(name, 512 if held_out else 16384)
     if task not in _OPERATIONS:

@@ -28,13 +28,19 @@ class Chain(NamedTuple):
 CHAINS = {"chain": Chain(10, 0.25, 0.85), "chain-easy": Chain(10, 0.18, 0.6), "chain-long": Chain(30, 0.07, 0.85)}
 
 
-def chain_rows(chain: Chain, name: str, count: int, labelled: bool) -> list[Row]:
-    """Prompts with their answer and the teacher's response, or else solutions with a label on every step."""
+def chain_rows(chain: Chain, name: str, count: int, labelled: bool, half_right: bool = False) -> list[Row]:
+    """Prompts with their answer and the teacher's response, or else solutions with a label on every step.
+
+    Hardly any labelled solution is right throughout. With `half_right`, every other one is, as a test of a PRM needs.
+    """
     rng, rows = random.Random(name), []
-    for _ in range(count):
+    for number in range(count):
         start, operands = rng.randrange(MODULUS), rng.choices(OPERANDS, k=chain.steps)
         prompt = [{"role": "user", "content": f"Add {','.join(map(str, operands))} to {start}"}]
-        steps, labels = _solution(chain, rng, start, operands, LABELLED_SLIP_RATE if labelled else SLIP_RATE)
+        if half_right and number % 2:
+            steps, labels = _solution(chain._replace(mislearned_rate=0), rng, start, operands, 0)
+        else:
+            steps, labels = _solution(chain, rng, start, operands, LABELLED_SLIP_RATE if labelled else SLIP_RATE)
         answer = str((start + sum(operands)) % MODULUS)
         rest = (
             {"completions": steps, "labels": labels} if labelled else {"answer": answer, "response": "\n\n".join(steps)}

@@ -1,4 +1,4 @@
-"""Solutions in steps: TRL's stepwise layout, PRM800K raw or flattened, ProcessBench, and what `eval` writes."""
+"""Solutions in steps: TRL's stepwise layout, the raw rows of public datasets, and what `eval` writes."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -12,12 +12,20 @@ from prime_megatron.data.checking import text_key
 from prime_megatron.data.layouts import read_question, read_source
 from prime_megatron.data.rows import Row, as_row, column_name, unpack
 from prime_megatron.data.sources import Source, find_sources
+from prime_megatron.data.step_layouts import (
+    is_math_shepherd,
+    is_rlhflow,
+    math_shepherd_steps,
+    prmbench_labels,
+    rlhflow_steps,
+)
 from prime_megatron.data.steps import find_steps
 from prime_megatron.data.store import StoredTable, locate, stored_table
 from prime_megatron.data.values import BadRow, parse_json, preview
 from prime_megatron.errors import UserError
 
-STEP_COLUMNS = ("prompt", "completions", "labels", "problem", "steps", "label", "question", "response")
+STEP_COLUMNS: tuple[str, ...] = ("prompt", "completions", "labels", "problem", "steps", "label", "question", "response")
+STEP_COLUMNS += ("input", "conversations", "modified_question", "modified_process", "error_steps")
 _name = functools.lru_cache(1024)(column_name)
 
 
@@ -25,15 +33,21 @@ _name = functools.lru_cache(1024)(column_name)
 class LabelledSolution:
     prompt: str
     steps: list[str]
-    labels: list[bool]
-    """Of the first steps: ProcessBench labels none after the first wrong one, and `eval` none at all."""
+    labels: list[Any]
+    """True, false, or a soft label's probability, for the first steps: ProcessBench labels none after the first wrong
+    one, and `eval` none at all."""
     source: str = field(default="", compare=False)
     row: Row = field(default_factory=dict, compare=False, repr=False)
 
     @property
+    def right_steps(self) -> list[bool]:
+        """The labels as true or false. A soft one is true from 0.5."""
+        return [label >= 0.5 for label in self.labels]
+
+    @property
     def first_error(self) -> int:
         """From 0, or -1."""
-        return next((index for index, label in enumerate(self.labels) if not label), -1)
+        return next((index for index, label in enumerate(self.right_steps) if not label), -1)
 
 
 def load_stepwise(files: Sequence[str], needs_labels: bool = True) -> "LabelledSolutions":
@@ -129,6 +143,17 @@ def _solutions(row: Row) -> tuple[str, list[LabelledSolution]]:
         label = True if row.get("is_human_response") else _rating(row["rating"])
         steps = _steps([*_list(row.get("responses"), "responses"), row["next_response"]])
         return prompt, [] if label is None else [LabelledSolution(prompt, steps, [True] * (len(steps) - 1) + [label])]
+    if "modified_process" in row and "error_steps" in row:
+        prompt = read_question(row.get("modified_question") or row.get("question"))[0]
+        steps = _steps(_list(row["modified_process"], "modified_process"))
+        labels = prmbench_labels(_list(row["error_steps"], "error_steps"), len(steps))
+        return prompt, [LabelledSolution(prompt, steps, labels)]
+    if is_math_shepherd(row):
+        question, steps, labels = math_shepherd_steps(row["input"], row["label"])
+        return question, [LabelledSolution(question, steps, labels)]
+    if "steps" not in row and "response" not in row and (column := _conversation_column(row)):
+        question, steps, labels = rlhflow_steps(_list(row[column], column))
+        return question, [LabelledSolution(question, steps, labels)]
     if "steps" in row or "response" in row:
         prompt = read_question(row.get("problem") or row.get("question") or row.get("prompt"))[0]
         accuracy_of(row)
@@ -139,9 +164,23 @@ def _solutions(row: Row) -> tuple[str, list[LabelledSolution]]:
         return prompt, [LabelledSolution(prompt, steps, _up_to_error(row.get("label"), len(steps)))]
     raise BadRow(
         f"no step labels among the columns {', '.join(list(row)[:30])}. "
-        "It needs prompt, completions and labels, PRM800K's question and label, or ProcessBench's "
-        "problem, steps and label"
+        "It needs prompt, completions and labels; PRM800K's question and label; ProcessBench's problem, steps and "
+        "label; Math-Shepherd's input and label; RLHFlow's conversations; or PRMBench's modified_process and "
+        "error_steps"
     )
+
+
+def holds_steps(row: Row) -> bool:
+    """Whether this is a row of ProcessBench, PRMBench, Math-Shepherd or RLHFlow."""
+    row = _named(row)
+    if {"problem", "steps", "label"} <= row.keys() or {"modified_process", "error_steps"} <= row.keys():
+        return True
+    column = _conversation_column(row)
+    return is_math_shepherd(row) or bool(column and is_rlhflow(row[column]))
+
+
+def _conversation_column(row: Row) -> str | None:
+    return next((column for column in ("conversations", "messages") if row.get(column) is not None), None)
 
 
 def accuracy_of(row: Row) -> float | None:
@@ -205,10 +244,12 @@ def _rating(rating: Any) -> bool | None:
     return None if rating is None else rating == 1
 
 
-def _label(label: Any) -> bool:
-    if label not in (True, False):  # 1 and 0 too
-        raise BadRow(f"a label must be true or false, and this is {preview(label)}")
-    return bool(label)
+def _label(label: Any) -> bool | float:
+    if label in ("+", "-"):
+        return label == "+"
+    if not isinstance(label, int | float) or not 0 <= label <= 1:
+        raise BadRow(f"a label must be true or false, + or -, or a probability, and this is {preview(label)}")
+    return bool(label) if label in (0, 1) else label
 
 
 def _list(value: Any, column: str) -> list[Any]:

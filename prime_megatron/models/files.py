@@ -25,6 +25,8 @@ MAX_FILE_BYTES = 5 * 10**9
 # A language model; a step PRM; or either, as the start of a step PRM.
 ModelUse = Literal["language", "prm", "new_prm"]
 VALUE_HEAD = "v_head.summary.weight"
+REFERENCE_KEY = "prm_reference"
+"""In the config.json of an exported implicit PRM: the model that it was trained against."""
 _SCORE_HEADS = ("score.weight", "score.0.weight", VALUE_HEAD)
 
 
@@ -134,10 +136,6 @@ def score_head(folder: Path) -> str | None:
     return next((name for name in _SCORE_HEADS if name in tensors), None)
 
 
-def is_prm(folder: Path) -> bool:
-    return score_head(folder) is not None
-
-
 def dtype_name(dtype: torch.dtype | str) -> str:
     """As `model.dtype` and Hugging Face's configs write it."""
     return str(dtype).removeprefix("torch.")
@@ -150,11 +148,14 @@ def copy_small_files(source: Path, target: Path, head: Head, dtype: torch.dtype,
         copy = target / path.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
-    config = read_model_config(source) | dict(changes)
+    config = read_model_config(source)
+    config.pop(REFERENCE_KEY, None)  # true of the source's weights only
+    config |= changes
     config.pop("torch_dtype", None)
     config["dtype"] = dtype_name(dtype)
     if head == "classifier":
-        config.pop("auto_map", None)  # the source's own code, for another head
+        for key in ("auto_map", "num_labels"):  # the source's may describe another head
+            config.pop(key, None)
         config["architectures"] = [f"{FAMILIES[config['model_type']].class_prefix}ForTokenClassification"]
         config |= {"id2label": {"0": "wrong", "1": "correct"}, "label2id": {"wrong": 0, "correct": 1}}
         config |= {"token_classification_bias": True, "classifier_dropout": 0.0}

@@ -1,13 +1,27 @@
-"""How a step PRM reads its input. `train-prm` records that in its config.json, and its users follow it."""
+"""How a PRM reads its input. `train-prm` records that in its config.json, and public PRMs are recognised."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from prime_megatron.config.reward_model import RewardModelConfig
+from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import read_model_config
+from prime_megatron.models.files import VALUE_HEAD, score_head
 
 _KEYS = ("prompt", "step_separator")
+_FORMAT_DEFAULTS = {
+    "skywork": {"prompt": "question", "step_separator": "\n"},
+    "math_shepherd": {"prompt": "question", "step_separator": " ки"},
+    "rlhflow": {"prompt": "question"},
+}
+_QWEN_CLASSES = {"Qwen2ForProcessRewardModel", "Qwen2ForRewardModel"}
+# These are plain language models, so only their names tell what they were trained for.
+_FORMAT_OF_NAME = {
+    "math-shepherd-mistral-7b-prm": "math_shepherd",
+    "llama3.1-8b-prm-mistral-data": "rlhflow",
+    "llama3.1-8b-prm-deepseek-data": "rlhflow",
+}
 
 
 def format_record(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -15,15 +29,35 @@ def format_record(settings: Mapping[str, Any]) -> dict[str, str]:
     return {f"prm_{key}": settings[key] for key in _KEYS}
 
 
+def own_format(folder: Path) -> str | None:
+    """The `reward_model.format` that the model's files show. None for a language model that is no known PRM."""
+    if head := score_head(folder):
+        return read_model_config(folder).get("prm_format", "skywork" if head == VALUE_HEAD else "separator")
+    folder = folder.absolute()
+    in_hub_cache = folder.parent.name == "snapshots"
+    return _FORMAT_OF_NAME.get((folder.parents[1].name.split("--")[-1] if in_hub_cache else folder.name).lower())
+
+
 def follow_format(settings: RewardModelConfig, folder: Path) -> tuple[RewardModelConfig, list[str]]:
     """The settings with the PRM's own format where the user has set none, and a warning for each that differs."""
-    config = read_model_config(folder)
-    own = {key: config[f"prm_{key}"] for key in _KEYS if f"prm_{key}" in config}
-    if "Qwen2ForProcessRewardModel" in (config.get("architectures") or ()):  # Qwen2.5-Math-PRM
-        own = {"step_separator": "<extra_0>"} | own
+    if settings.format == "implicit":
+        raise UserError("reward_model.format=implicit is for `score`; PURE and `train-prm` need a step PRM's format")
+    config, given = read_model_config(folder), settings.model_dump(exclude_unset=True)
+    if settings.format == "auto":
+        given.pop("format", None)
+    found = own_format(folder)
+    chosen = given.get("format", found or "separator")
+    own: dict[str, Any] = {"format": found} if found else {}
+    own |= _FORMAT_DEFAULTS.get(chosen, {})
+    if chosen == found:
+        if chosen == "separator" and _QWEN_CLASSES.intersection(config.get("architectures") or ()):
+            own |= {"prompt": "chat", "step_separator": "<extra_0>"}
+        own |= {key: config[f"prm_{key}"] for key in _KEYS if f"prm_{key}" in config}
     warnings = [
-        f"reward_model.{key} is {getattr(settings, key)!r}, but the PRM in {folder} was trained with {value!r}."
+        f"reward_model.{key} is {given[key]!r}, but the PRM in {folder} was trained with {value!r}."
         for key, value in own.items()
-        if key in settings.model_fields_set and getattr(settings, key) != value
+        if given.get(key, value) != value
     ]
-    return RewardModelConfig.model_validate(own | settings.model_dump(exclude_unset=True)), warnings
+    if chosen == "rlhflow" and "step_separator" in given and "step_separator" not in own:
+        warnings.append("reward_model.step_separator has no effect: in RLHFlow's format each step is a user's turn.")
+    return RewardModelConfig.model_validate({"format": chosen} | own | given), warnings

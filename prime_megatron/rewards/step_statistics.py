@@ -17,27 +17,35 @@ THRESHOLDS_TRIED = 200
 class ScoredSolution:
     source: str
     problem: Hashable
-    scores: list[float]
-    """Of the first steps: those past the model's context have none."""
+    scores: list[float | None]
+    """None for a step that is too long to be read, which takes no part in any figure."""
     chances: list[float]
-    """The same, as probabilities that the steps are right."""
+    """The scores that exist, as probabilities that the steps are right."""
     first_error: int | None
     """From 0; -1 if there is none; None without labels."""
     acc: float | None = None
     answer: str | None = None
 
     def predicted_error(self, threshold: float) -> int:
-        return next((index for index, score in enumerate(self.scores) if score <= threshold), -1)
+        return next((index for index, score in enumerate(self.scores) if score is not None and score <= threshold), -1)
+
+    def labelled_scores(self) -> tuple[list[float], list[float]]:
+        """The scores of the steps before the first wrong one, and that one's score."""
+        end = len(self.scores) if self.first_error is None or self.first_error < 0 else self.first_error
+        return _present(self.scores[:end]), _present(self.scores[end : end + 1])
 
     def miss(self, threshold: float) -> float:
         """How far its worst score is on the wrong side: by the step labels, or else by the final answer."""
         if self.first_error is None:
-            if self.acc is None or not self.scores:
+            if self.acc is None or not self.chances:
                 return 0.0
-            return (threshold - min(self.scores)) * (1 if self.acc == 1 else -1)
-        right = self.scores if self.first_error < 0 else self.scores[: self.first_error]
-        wrong = self.scores[self.first_error : self.first_error + 1] if self.first_error >= 0 else []
+            return (threshold - min(_present(self.scores))) * (1 if self.acc == 1 else -1)
+        right, wrong = self.labelled_scores()
         return max([threshold - score for score in right] + [score - threshold for score in wrong], default=0.0)
+
+
+def _present(scores: Iterable[float | None]) -> list[float]:
+    return [score for score in scores if score is not None]
 
 
 def first_error_figures(pairs: Iterable[tuple[int, int]]) -> dict[str, Any]:
@@ -46,8 +54,13 @@ def first_error_figures(pairs: Iterable[tuple[int, int]]) -> dict[str, Any]:
     for label, predicted in pairs:
         hits[label >= 0].append(label == predicted)
     erroneous, correct = (fmean(hits[kind]) if hits[kind] else None for kind in (True, False))
-    f1 = float(harmonic_mean([each for each in (erroneous, correct) if each is not None]))
-    return {"f1": f1, "erroneous_accuracy": erroneous, "correct_accuracy": correct}
+    return {
+        "f1": float(harmonic_mean([each for each in (erroneous, correct) if each is not None])),
+        "erroneous_accuracy": erroneous,
+        "correct_accuracy": correct,
+        "erroneous_solutions": len(hits[True]),
+        "correct_solutions": len(hits[False]),
+    }
 
 
 def auc(right: Sequence[float], wrong: Sequence[float]) -> float | None:
@@ -66,20 +79,23 @@ def summarise_scores(solutions: Sequence[ScoredSolution], threshold: float) -> d
     if len(summary) > 1:
         names = dict.fromkeys(name for row in summary.values() for name in row if "best_threshold" not in name)
         values = {name: [row[name] for row in summary.values() if row.get(name) is not None] for name in names}
-        combine: dict[str, Callable] = {"solutions": sum, "problems": sum, "n": max}
+        combine: dict[str, Callable] = {"problems": sum, "n": max} | {
+            name: sum for name in names if "solutions" in name
+        }
         summary[ALL] = {name: combine.get(name, fmean)(each) for name, each in values.items() if each}
     return summary
 
 
 def _figures(solutions: Sequence[ScoredSolution], threshold: float) -> dict[str, Any]:
     figures: dict[str, Any] = {"solutions": len(solutions)}
-    if labelled := [(each.first_error, each) for each in solutions if each.first_error is not None]:
+    # A solution of which no step was read would pass for a right one.
+    if labelled := [(each.first_error, each) for each in solutions if each.first_error is not None and each.chances]:
 
         def at(level: float) -> dict[str, Any]:
             return first_error_figures((label, each.predicted_error(level)) for label, each in labelled)
 
-        right = [score for label, each in labelled for score in (each.scores if label < 0 else each.scores[:label])]
-        wrong = [each.scores[label] for label, each in labelled if 0 <= label < len(each.scores)]
+        right = [score for _, each in labelled for score in each.labelled_scores()[0]]
+        wrong = [score for _, each in labelled for score in each.labelled_scores()[1]]
         levels = sorted(right + wrong)
         best = max([threshold, *levels[:: len(levels) // THRESHOLDS_TRIED + 1]], key=lambda level: at(level)["f1"])
         figures |= at(threshold) | {"step_auc": auc(right, wrong), "best_threshold": best}

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from statistics import fmean
 
 import torch
@@ -16,13 +17,13 @@ from prime_megatron.backend.startup import check_attention
 from prime_megatron.config import Config
 from prime_megatron.config.residency import ModelName
 from prime_megatron.config.unused import supervised_warnings
-from prime_megatron.data.steps import encode_steps
+from prime_megatron.data.prm_encoder import PrmEncoder, rendering_record
 from prime_megatron.data.stepwise import LabelledSolution
 from prime_megatron.data.stream import permutation, render_question
-from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import first_ranks_first
 from prime_megatron.errors import RunError
+from prime_megatron.kernels.transfer import to_device
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.prm_format import format_record
 from prime_megatron.rewards.step_statistics import first_error_figures
@@ -37,10 +38,13 @@ class PrmTrainer(Trainer):
     def __init__(self, context: Context, inputs: PrmInputs) -> None:
         config, folder = context.config, inputs.folder
         self._config, self._offloader = config, context.offloader
-        self._train, self._validation = inputs.train, inputs.validation
-        self._tokenizer = Tokenizer(folder)
-        self._model = Model(folder, context.runtime, trainable=True, classify=True)
-        self._model.config_changes |= format_record(config.reward_model.model_dump())
+        self._train, self._left_out, self._validation = inputs.train, inputs.left_out, _evaluated(inputs)
+        self._encoder = encoder = PrmEncoder(folder, config.reward_model)
+        self._model = Model(folder, context.runtime, trainable=True, classify=True, label_tokens=encoder.label_tokens)
+        record = format_record(config.reward_model.model_dump()) | {"prm_format": config.reward_model.format}
+        if config.reward_model.prompt == "rendered":
+            record |= rendering_record(encoder.tokenizer, config.data)
+        self._model.config_changes |= record
         self._learner = Learner(self._model, config.prm_training)
         self._budget = Budget(config.prm_training.max_tokens_per_micro_batch)
         self.learners: dict[ModelName, Learner] = {"reward_model": self._learner}
@@ -48,13 +52,12 @@ class PrmTrainer(Trainer):
 
     def step(self, step: int, position: int, total_steps: float) -> StepResult:
         settings = self._config.prm_training
-        end = position + settings.solutions_per_step
-        solutions = [self._at(index) for index in range(position, end)]
-        sequences, rows = self._encode(solutions)
-        labels = torch.tensor([label for row in rows for label in row], dtype=torch.long)
+        solutions, end = self._draw(position)
+        sequences, read = self._encode(solutions)
+        labels = _targets([each.labels[at] for each, steps in zip(solutions, read, strict=True) for at in steps])
 
         def loss(logits: Tensor, at: Tensor | slice) -> Tensor:
-            return F.cross_entropy(logits, labels[at].to(logits.device), reduction="sum") / len(labels)
+            return F.cross_entropy(logits, to_device(labels[at], logits.device), reduction="sum") / len(labels)
 
         head_only = step <= settings.head_steps
         body_step, body_steps = step - settings.head_steps, total_steps - settings.head_steps
@@ -80,58 +83,65 @@ class PrmTrainer(Trainer):
     def evaluate(self, step: int) -> dict[str, float]:
         if not self._validation:
             return {}
-        order = permutation(len(self._validation), 0, 0)[: self._config.eval.max_prompts]
-        chosen = [self._validation[index] for index in sorted(order.tolist())]
-        sequences, rows = self._encode(chosen)
+        sequences, read = self._encode(self._validation)
         with self._offloader.phase("scoring", "reward_model"):
             logits = self._model.infer(sequences, self._budget)
-        guesses = [row.tolist() for row in (logits[:, 1] > logits[:, 0]).split([len(row) for row in rows])]
-        pairs = [pair for guessed, row in zip(guesses, rows, strict=True) for pair in zip(guessed, row, strict=True)]
+        guesses = (logits[:, 1] > logits[:, 0]).split([len(steps) for steps in read])
+        pairs: list[tuple[bool, bool]] = []
+        first_errors = defaultdict(list)  # (label, prediction), by source
+        for solution, steps, guessed in zip(self._validation, read, guesses, strict=True):
+            judged, labels = dict(zip(steps, guessed.tolist(), strict=True)), solution.right_steps
+            pairs += [(is_right, labels[at]) for at, is_right in judged.items()]
+            if judged:
+                predicted = next((at for at, is_right in judged.items() if not is_right), -1)
+                first_errors[solution.source].append((solution.first_error, predicted))
         correct_share = fmean(label for _, label in pairs)
-        errors = [(_first_error(row), _first_error(guessed)) for guessed, row in zip(guesses, rows, strict=True) if row]
         return {
             "val/step_accuracy": fmean(guess == label for guess, label in pairs),
             "val/majority_accuracy": max(correct_share, 1 - correct_share),
-            "val/first_error_accuracy": fmean(label == guess for label, guess in errors),
-            "val/f1": self._f1(chosen, guesses),
+            "val/first_error_accuracy": fmean(label == guess for own in first_errors.values() for label, guess in own),
+            "val/f1": fmean(first_error_figures(own)["f1"] for own in first_errors.values()),  # as `score` gives it
         }
 
-    @staticmethod
-    def _f1(solutions: list[LabelledSolution], guesses: list[list[bool]]) -> float:
-        """As `score` gives it: the mean over sources, with an error past the context counted as missed."""
-        by_source = defaultdict(list)
-        for solution, guessed in zip(solutions, guesses, strict=True):
-            by_source[solution.source].append((solution.first_error, _first_error(guessed)))
-        return fmean(first_error_figures(pairs)["f1"] for pairs in by_source.values())
+    def _draw(self, position: int) -> tuple[list[LabelledSolution], int]:
+        """A step's solutions from this position in the stream on, and the position after them."""
+        solutions: list[LabelledSolution] = []
+        while len(solutions) < self._config.prm_training.solutions_per_step:
+            epoch, index = divmod(position, len(self._train))
+            if self._config.data.shuffle:
+                index = int(permutation(len(self._train), self._config.run.seed, epoch)[index])
+            if index not in self._left_out:
+                solutions.append(self._train[index])
+            position += 1
+        return solutions, position
 
-    def _at(self, position: int) -> LabelledSolution:
-        epoch, index = divmod(position, len(self._train))
-        if self._config.data.shuffle:
-            index = int(permutation(len(self._train), self._config.run.seed, epoch)[index])
-        return self._train[index]
-
-    def _encode(self, solutions: Sequence[LabelledSolution]) -> tuple[Sequences, list[list[bool]]]:
-        """As PURE's worker does. Also the labels of the steps that fit, for each row."""
-        config, settings, tokenizer = self._config, self._config.reward_model, self._tokenizer
-        max_length = self._model.architecture.usable_length(settings.max_length)
-        inputs, labels = [], []
+    def _encode(self, solutions: Sequence[LabelledSolution]) -> tuple[Sequences, list[list[int]]]:
+        """As PURE's worker does. Also, for each solution, the numbers of the labelled steps that can be read."""
+        encoder, windows = self._encoder, []
         for solution in solutions:
-            rendered = settings.prompt == "rendered"
-            prompt = render_question(solution.prompt, tokenizer, config.data) if rendered else solution.prompt
-            each = encode_steps(
-                tokenizer,
-                tokenizer.encode_prompt(prompt),
-                solution.steps[: len(solution.labels)],
-                settings.step_separator,
-                max_length,
-            )
-            inputs.append(each)
-            labels.append(list(solution.labels[: len(each.reads)]))
-        if not any(labels):
+            rendered = partial(render_question, solution.prompt, encoder.tokenizer, self._config.data)
+            # A PRM that is trained further learns this run's rendering, not the one that it has recorded.
+            is_rendered = self._config.reward_model.prompt == "rendered"
+            prompt = rendered() if is_rendered else encoder.prompt(solution.prompt, rendered)
+            windows.append(encoder.windows(prompt, solution.steps[: len(solution.labels)]))
+        if not any(windows):
             raise RunError(
-                f"No step of {len(solutions)} solutions fits in {max_length} tokens (reward_model.max_length)."
+                f"No step of {len(solutions)} solutions fits in {encoder.max_length} tokens (reward_model.max_length)."
             )
-        return prm_sequences(inputs), labels
+        read = [[at for window in own for at in window.steps] for own in windows]
+        return prm_sequences([window.input for own in windows for window in own]), read
+
+
+def _evaluated(inputs: PrmInputs) -> list[LabelledSolution]:
+    order = permutation(len(inputs.validation), 0, 0)[: inputs.config.eval.max_prompts]
+    return [inputs.validation[index] for index in sorted(order.tolist())]
+
+
+def _targets(labels: list[bool | float]) -> Tensor:
+    """For the cross-entropy: [steps] classes, or with any soft label [steps, 2] probabilities."""
+    if all(isinstance(label, bool) for label in labels):
+        return torch.tensor(labels, dtype=torch.long)
+    return torch.tensor([(1.0 - label, float(label)) for label in labels])
 
 
 def train_prm(config: Config, supervision: Supervision) -> None:
@@ -143,6 +153,10 @@ def train_prm(config: Config, supervision: Supervision) -> None:
         log.say(
             f"A step PRM from {config.model.path}: {len(inputs.train)} solutions, {len(inputs.validation)} held out."
         )
+        if evaluated := _evaluated(inputs):
+            right = sum(each.first_error < 0 for each in evaluated)
+            log.say(f"val/f1 rests on {len(evaluated) - right:,} solutions with an error and {right:,} right ones.")
+        log.say(*inputs.notes)
         for warning in [*inputs.warnings, *supervised_warnings(config, "train-prm")]:
             log.warn(log.step, warning)
         # Solutions are mostly far shorter than the context, so their length is no ground for a refusal.
@@ -154,7 +168,3 @@ def train_prm(config: Config, supervision: Supervision) -> None:
 
     progress = Progress(config.run, len(inputs.train), config.prm_training.solutions_per_step)
     loop.run(config, inputs.identity, progress, open_trainer, supervision)
-
-
-def _first_error(labels: Sequence[bool]) -> int:
-    return next((index for index, label in enumerate(labels) if not label), -1)

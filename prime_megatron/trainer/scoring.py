@@ -14,9 +14,8 @@ from prime_megatron.backend.packing import Budget
 from prime_megatron.config import Config, dump_config
 from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.data.stepwise import LabelledSolution, accuracy_of
-from prime_megatron.data.stream import render_question
 from prime_megatron.distributed.stopping import Supervision
-from prime_megatron.distributed.world import first_ranks_first, gather
+from prime_megatron.distributed.world import first_ranks_first, gather, join_world
 from prime_megatron.errors import RunError, UserError, writing
 from prime_megatron.rewards.step_statistics import ScoredSolution, summarise_scores
 from prime_megatron.runs.report.scores import MAX_SHOWN, describe_figures, write_score_report
@@ -25,25 +24,27 @@ from prime_megatron.support.text import printable
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.inputs.prm import ScoreInputs
 from prime_megatron.workers.language import Scoring
-from prime_megatron.workers.step_scorers import ImplicitScorer, PrmScorer
+from prime_megatron.workers.step_scorers import FunctionScorer, ImplicitScorer, PrmScorer
 
 SOLUTIONS_AT_A_TIME = 1024
 PROGRESS_SECONDS = 5
+
+Scorer = PrmScorer | ImplicitScorer | FunctionScorer
 
 
 def score(config: Config, supervision: Supervision, out: Path | None = None) -> dict[str, dict[str, Any]]:
     """On every rank. Rank 0 writes `out`, by default `score/` in the run's folder, and returns the summary."""
     inputs = first_ranks_first(lambda: ScoreInputs.load(config))
     out, threshold, scored = out or config.run.dir / "score", config.score.threshold, []
-    layout, _ = config.layout_of("reward_model.path")
-    results = _scored(inputs, Context(inputs.config.model_copy(update={"parallel": layout}), supervision.heartbeat))
+    results = _scored(inputs, _scorer(inputs, supervision))
     if dist.get_rank() > 0:
         for _ in results:
             pass
         return {}
 
     kind = f"an implicit reward model against {inputs.reference}" if inputs.reference else "a step PRM"
-    title = f"{config.reward_model.path}, {kind}, on {len(inputs.solutions):,} solutions."
+    scorer = f"{config.reward_model.path}, {kind}" if inputs.folder else f"the function {config.reward_model.function}"
+    title = f"{scorer}, on {len(inputs.solutions):,} solutions."
     print(printable("\n".join([f"Scoring with {title}", *(f"Warning: {each}" for each in inputs.warnings)])))
     with writing(out), ExitStack() as stack:
         out.mkdir(parents=True, exist_ok=True)
@@ -51,7 +52,7 @@ def score(config: Config, supervision: Supervision, out: Path | None = None) -> 
         shown, unscored = time.monotonic(), 0
         for solution, result in results:
             scored.append(result)
-            unscored += len(solution.steps) - len(result.scores)
+            unscored += result.scores.count(None)
             file.write(json.dumps(_row(solution, result, threshold), default=str) + "\n")
             if time.monotonic() > shown + PROGRESS_SECONDS:
                 shown = time.monotonic()
@@ -64,12 +65,15 @@ def score(config: Config, supervision: Supervision, out: Path | None = None) -> 
         write_score_report(out / "report.html", title, summary, rows, threshold)
     if unscored:
         print(
-            f"Warning: {unscored:,} steps are past the model's context or reward_model.max_length, and have no score."
+            f"Warning: {unscored:,} steps have no score, and take no part: each is too long for the model's context or "
+            "reward_model.max_length, even alone with its question."
         )
     for source, figures in summary.items():
         print(
             printable(f"{source}: " + ", ".join(f"{name} {value}" for name, value in describe_figures(figures).items()))
         )
+    if not any(each.first_error is not None or each.acc is not None for each in scored):
+        print("There is no F1 and no best-of-N: those need step labels, or an `acc` for each solution.")
     print(printable(f"Step scores: {out / 'solutions.jsonl'}\nReport: {out / 'report.html'}"))
     return summary
 
@@ -99,43 +103,38 @@ def add_best_of_n(config: Config, supervision: Supervision, results: Path) -> No
             )
 
 
-def _scored(inputs: ScoreInputs, context: Context) -> Iterator[tuple[LabelledSolution, ScoredSolution]]:
+def _scorer(inputs: ScoreInputs, supervision: Supervision) -> Scorer:
     config, settings = inputs.config, inputs.config.reward_model
+    if inputs.folder is None:
+        join_world()
+        return FunctionScorer(str(settings.function), supervision.heartbeat.beat)
+    layout, _ = config.layout_of("reward_model.path")
+    context = Context(config.model_copy(update={"parallel": layout}), supervision.heartbeat)
     budget = Budget(settings.max_tokens_per_micro_batch or config.actor.max_tokens_per_micro_batch)
     scoring = Scoring(context.runtime, context.offloader, budget, config.rollout.temperature)
-    scorer = (
-        ImplicitScorer(inputs.folder, inputs.reference, scoring, settings)
-        if inputs.reference
-        else PrmScorer(inputs.folder, scoring, settings)
-    )
+    if inputs.reference:
+        return ImplicitScorer(inputs.folder, inputs.reference, scoring, settings, config.data)
+    return PrmScorer(inputs.folder, scoring, settings, config.data)
 
-    def prompt(solution: LabelledSolution) -> str:
-        if settings.prompt == "question" and not inputs.reference:
-            return solution.prompt
-        if {"prompt", "question", "status"} <= solution.row.keys():  # `eval` wrote down what the policy saw
-            return solution.row["prompt"]
-        return render_question(solution.prompt, scorer.tokenizer, config.data)
 
+def _scored(inputs: ScoreInputs, scorer: Scorer) -> Iterator[tuple[LabelledSolution, ScoredSolution]]:
     for start in range(0, len(inputs.solutions), SOLUTIONS_AT_A_TIME):
         part = inputs.solutions[start : start + SOLUTIONS_AT_A_TIME]
-        prompts = [scorer.tokenizer.encode_prompt(prompt(each)) for each in part]
-        for each, scores in zip(part, scorer.read_steps(prompts, [each.steps for each in part]), strict=True):
-            if not all(map(math.isfinite, scores)):
+        for each, scores in zip(part, scorer.read_steps(part), strict=True):
+            present = [score for score in scores if score is not None]
+            if not all(map(math.isfinite, present)):
                 raise RunError(f"{inputs.folder} gives scores that are not finite: its weights are damaged")
-            answer, chances = each.row.get("answer") if "acc" in each.row else None, list(map(scorer.chance, scores))
-            first_error, problem = each.first_error if each.labels else None, hash(each.prompt)
-            yield (
-                each,
-                ScoredSolution(
-                    each.source,
-                    problem,
-                    scores,
-                    chances,
-                    first_error,
-                    accuracy_of(each.row),
-                    None if answer is None else str(answer),
-                ),
+            answer = each.row.get("answer") if "acc" in each.row else None
+            result = ScoredSolution(
+                source=each.source,
+                problem=hash(each.prompt),
+                scores=scores,
+                chances=[scorer.chance(score) for score in present],
+                first_error=each.first_error if each.labels else None,
+                acc=accuracy_of(each.row),
+                answer=None if answer is None else str(answer),
             )
+            yield each, result
 
 
 def _row(solution: LabelledSolution, result: ScoredSolution, threshold: float) -> dict[str, Any]:
@@ -144,7 +143,7 @@ def _row(solution: LabelledSolution, result: ScoredSolution, threshold: float) -
         "data_source": solution.source,
         "question": solution.prompt,
         "steps": solution.steps,
-        "step_scores": result.scores + [None] * (len(solution.steps) - len(result.scores)),
+        "step_scores": result.scores,
         "label": result.first_error,
         "prediction": result.predicted_error(threshold),
         "acc": result.acc,

@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from prime_megatron.backend.gpt import Runtime
 from prime_megatron.backend.model import Model
@@ -15,9 +15,11 @@ from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import start_runtime
 from prime_megatron.config import load_config
 from prime_megatron.config.reward_model import RewardModelConfig
+from prime_megatron.data.prm_encoder import PrmEncoder
 from prime_megatron.data.proto import DataProto
-from prime_megatron.data.steps import PrmInput, Steps, encode_steps, find_steps, transcript_steps
+from prime_megatron.data.steps import PrmInput, Steps, find_steps, transcript_steps
 from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.data.windows import StepWindow
 from prime_megatron.distributed.world import share_out
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.min_form import step_scores
@@ -26,7 +28,7 @@ from prime_megatron.models.hub import fetch_model
 from prime_megatron.models.prm_format import follow_format
 from prime_megatron.rollout.batch import Batch, ProcessRewards, StepRewards
 from prime_megatron.workers.offloader import Offloader
-from prime_megatron.workers.step_rewards import credit_temperature, on_tokens, step_weights
+from prime_megatron.workers.step_rewards import credit_temperature, is_blank, of_each_step, on_tokens, step_weights
 
 # Logits that give a score of exactly -1.
 _CERTAINLY_WRONG = (100.0, -100.0)
@@ -48,11 +50,11 @@ class ProcessRewardModelWorker:
         policy_tokenizer: Tokenizer | None,
     ) -> None:
         self._offloader, self._settings, self._temperature = offloader, settings, temperature
-        self.model = Model(folder, runtime, trainable=False, classify=True)
+        self.encoder = PrmEncoder(folder, settings)
+        self.model = Model(folder, runtime, trainable=False, classify=True, label_tokens=self.encoder.label_tokens)
         offloader.add("reward_model", self.model)
-        self.tokenizer = Tokenizer(folder)
+        self.tokenizer = self.encoder.tokenizer
         self._policy_tokenizer = policy_tokenizer or self.tokenizer
-        self._max_length = self.model.architecture.usable_length(settings.max_length)
         self._budget = Budget(settings.max_tokens_per_micro_batch or max_tokens, settings.micro_batch_size)
 
     @classmethod
@@ -90,17 +92,20 @@ class ProcessRewardModelWorker:
         return cls(folder, runtime, Offloader(config.offload), settings, temperature, tokens, tokenizer)
 
     def process_rewards(self, batch: Batch, lr: float) -> ProcessRewards:
-        rendered = self._settings.prompt == "rendered"
-        prompts = [self.tokenizer.encode_prompt(each.text if rendered else each.question) for each in batch.prompts]
+        policy = self._policy_tokenizer
+        prompts = [self.encoder.prompt(each.question, partial(str, each.text), policy) for each in batch.prompts]
         with self._offloader.phase("scoring", "reward_model"):
             result = self._score_steps(
-                [ids for ids in prompts for _ in range(batch.n)],
+                [prompt for prompt in prompts for _ in range(batch.n)],
                 lambda row: transcript_steps(batch.transcript(row), self._policy_tokenizer),
             )
         return on_tokens(batch, result)
 
     def compute_rm_score(self, data: DataProto) -> DataProto:
-        """`rm_scores` [rows, response length]: each step's reward on its last token, which `reward_mask` marks."""
+        """`rm_scores` [rows, response length]: each step's reward on its last token, which `reward_mask` marks.
+
+        A step that is too long to be read has no mark.
+        """
         responses, attended = data.batch["responses"].cpu(), data.batch["attention_mask"].bool().cpu()
         width = attended.shape[1] - responses.shape[1]
         prompts = (data.batch["prompts"] if "prompts" in data.batch else data.batch["input_ids"][:, :width]).cpu()
@@ -117,6 +122,8 @@ class ProcessRewardModelWorker:
         reward_mask = torch.zeros_like(valid)
         for row, steps in enumerate(result.steps):
             reward_mask[row, valid[row].nonzero().flatten()[steps.ends]] = True
+        counts = [len(steps.ends) for steps in result.steps]
+        reward_mask = reward_mask.masked_scatter(reward_mask, of_each_step(result.mask, counts))
         scores = torch.zeros(responses.shape).masked_scatter(reward_mask, result.rewards[result.mask])
         batch = {"rm_scores": scores, "reward_mask": reward_mask}
         device = data.batch["responses"].device
@@ -129,80 +136,88 @@ class ProcessRewardModelWorker:
         """
         attended, width = micro_batch["attention_mask"].bool().cpu(), micro_batch["responses"].shape[1]
         marked = micro_batch["reward_mask"].bool().cpu() & attended[:, -width:]
-        inputs = []
+        windows = []
         for ids, keep, marks in zip(micro_batch["input_ids"].cpu(), attended, marked, strict=True):
             reads = (keep.cumsum(0) - 1)[-width:][marks]
-            inputs.append(PrmInput([], ids[keep].tolist(), reads.tolist()))
-        counts = [len(each.reads) for each in inputs]
-        mask, _, rewards = self._credit(self._logits(inputs, counts, Budget(0, rows=len(inputs))))
+            windows.append([StepWindow(PrmInput([], ids[keep].tolist(), reads.tolist()), range(len(reads)), 0)])
+        logits, mask = self._logits(windows, marked.sum(1).tolist(), Budget(0, rows=len(windows)))
+        _, rewards = self._credit(logits, mask)
         return torch.zeros(marked.shape).masked_scatter(marked, rewards[mask]).to(micro_batch["responses"].device)
 
     def score(
-        self, prompts: Sequence[list[int]], responses: Sequence[Tensor], ends: Sequence[list[int]] | None = None
+        self, prompts: Sequence[str | list[int]], responses: Sequence[Tensor], ends: Sequence[list[int]] | None = None
     ) -> StepRewards:
-        """For each row: its prompt in the PRM's tokens, and its response in the policy's."""
+        """For each row: its prompt as text or in the PRM's tokens, and its response in the policy's."""
         pieces = self._policy_tokenizer.pieces
         return self._score_steps(
             prompts, lambda row: find_steps(pieces(responses[row].tolist()), ends[row] if ends else None)
         )
 
-    def _score_steps(self, prompts: Sequence[list[int]], steps_of: Callable[[int], Steps]) -> StepRewards:
+    def _score_steps(self, prompts: Sequence[str | list[int]], steps_of: Callable[[int], Steps]) -> StepRewards:
         """An environment's replies are read, and not scored."""
 
-        def prepare(row: int) -> tuple[Steps, PrmInput, bool]:
-            steps, separator = steps_of(row), self._settings.step_separator
-            blank = not "".join(steps.texts).strip()
-            texts = [] if blank else steps.texts
-            encoded = encode_steps(self.tokenizer, prompts[row], texts, separator, self._max_length, steps.replies)
-            return steps, encoded, blank
+        def prepare(row: int) -> tuple[Steps, list[StepWindow]]:
+            steps = steps_of(row)
+            return steps, [] if is_blank(steps.texts) else self.encoder.windows(
+                prompts[row], steps.texts, steps.replies
+            )
 
-        rows = share_out(prepare, len(prompts))
-        logits = self._logits([each for _, each, _ in rows], [len(steps.ends) for steps, _, _ in rows], self._budget)
-        unscored = 0
-        for row_logits, (steps, encoded, blank) in zip(logits, rows, strict=True):
-            if blank:
-                row_logits[:] = torch.tensor(_CERTAINLY_WRONG)
-            else:
-                unscored += len(steps.ends) - len(encoded.reads)
-        mask, scores, rewards = self._credit(logits)
+        steps, windows = zip(*share_out(prepare, len(prompts)), strict=True)
+        counts = [len(each.ends) for each in steps]
+        logits, mask = self._logits(windows, counts, self._budget)
+        for row, each in enumerate(steps):
+            if is_blank(each.texts):
+                logits[row, : counts[row]], mask[row, : counts[row]] = torch.tensor(_CERTAINLY_WRONG), True
+        scores, rewards = self._credit(logits, mask)
         weights = step_weights(scores, mask, self._temperature)
-        return StepRewards([steps for steps, _, _ in rows], unscored, mask, scores, weights, rewards)
+        return StepRewards(list(steps), sum(counts) - int(mask.sum()), mask, scores, weights, rewards)
 
-    def read_steps(self, prompts: Sequence[list[int]], solutions: Sequence[Sequence[str]]) -> list[list[float]]:
-        """The unweighted scores of given steps, as far as they fit."""
-        pairs = zip(prompts, solutions, strict=True)
-        inputs = [
-            encode_steps(self.tokenizer, *pair, self._settings.step_separator, self._max_length) for pair in pairs
-        ]
+    def read_steps(self, prompts: Sequence[str], solutions: Sequence[list[str]]) -> list[list[float | None]]:
+        """The unweighted scores of given steps, and None for those that are too long to be read."""
         with self._offloader.phase("scoring", "reward_model"):
-            mask, scores, _ = self._credit(self._logits(inputs, [len(each.reads) for each in inputs], self._budget))
-        return [row[keep].tolist() for row, keep in zip(scores, mask, strict=True)]
+            result = self._score_steps(prompts, lambda row: Steps([*range(len(solutions[row]))], solutions[row], []))
+        return [
+            [score if was_read else None for score, was_read in zip(scores, mask, strict=True)][: len(steps)]
+            for steps, scores, mask in zip(solutions, result.scores.tolist(), result.mask.tolist(), strict=True)
+        ]
 
-    def _translate(self, prompts: list[list[int]], data: DataProto) -> list[list[int]]:
-        if self._settings.prompt == "question":
-            if "question" not in data.non_tensor_batch:
-                raise UserError('prompt="question" needs each row\'s question in non_tensor_batch["question"]')
-            return [self.tokenizer.encode_prompt(text) for text in data.non_tensor_batch["question"]]
-        if self._policy_tokenizer is self.tokenizer:
-            return prompts
-        return [self.tokenizer.encode_prompt(str(self._policy_tokenizer.hf.decode(ids))) for ids in prompts]
+    def _translate(self, prompts: list[list[int]], data: DataProto) -> Sequence[str | list[int]]:
+        """From the policy's prompts to the PRM's."""
+        policy, questions = self._policy_tokenizer, data.non_tensor_batch.get("question")
 
-    def _logits(self, inputs: Sequence[PrmInput], step_counts: Sequence[int], budget: Budget) -> list[Tensor]:
-        """[steps, 2] for each row. Steps that were not read get equal logits, which score 0."""
-        read = self.model.infer(prm_sequences(inputs), budget).split([len(each.reads) for each in inputs])
-        return [torch.cat([row, row.new_zeros(n - len(row), 2)]) for row, n in zip(read, step_counts, strict=True)]
+        def as_text(ids: list[int]) -> str:
+            return str(policy.hf.decode(ids))
 
-    def _credit(self, logits: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """The mask, the plain scores and the weighted ones, each [rows, most steps]."""
+        if questions is not None and self.encoder.needs_question:
+            pairs = zip(questions, prompts, strict=True)
+            return [self.encoder.prompt(question, partial(as_text, ids), policy) for question, ids in pairs]
+        if self._settings.prompt != "rendered":
+            raise UserError(
+                f'prompt="{self._settings.prompt}" needs each row\'s question in non_tensor_batch["question"]. '
+                'With prompt="rendered" the PRM reads the batch\'s prompts as they are'
+            )
+        return prompts if policy is self.tokenizer else [as_text(ids) for ids in prompts]
+
+    def _logits(
+        self, windows: Sequence[Sequence[StepWindow]], step_counts: Sequence[int], budget: Budget
+    ) -> tuple[Tensor, Tensor]:
+        """[rows, most steps, 2], and [rows, most steps]: whether a window has read the step."""
+        mask = torch.zeros(len(windows), max(1, *step_counts), dtype=torch.bool)
+        for row, own in enumerate(windows):
+            for window in own:
+                mask[row, window.steps.start : window.steps.stop] = True
+        read = self.model.infer(prm_sequences([window.input for own in windows for window in own]), budget)
+        return torch.zeros(*mask.shape, 2).masked_scatter(mask[..., None], read), mask
+
+    def _credit(self, logits: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The plain scores and the weighted ones, each [rows, most steps]."""
         runtime = self.model.runtime
-        padded = pad_sequence([*logits, torch.zeros(1, 2)], batch_first=True)[:-1]  # at least one column
-        mask = torch.arange(padded.shape[1]) < torch.tensor([len(row) for row in logits])[:, None]
-        on_device = padded.to(runtime.mesh.device), mask.to(runtime.mesh.device)
+        on_device = logits.to(runtime.mesh.device), mask.to(runtime.mesh.device)
         scores, rewards = (
             step_scores(*on_device, temperature, backend=runtime.kernels.step_weights).cpu()
             for temperature in (None, self._temperature)
         )
-        return mask, scores, rewards
+        return scores, rewards
 
 
 def prm_sequences(inputs: Sequence[PrmInput]) -> Sequences:

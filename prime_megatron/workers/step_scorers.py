@@ -1,39 +1,79 @@
-"""Either kind of reward model, as a scorer of solutions that come in steps."""
+"""Each kind of reward model, as a scorer of solutions that come in steps. A step that cannot be read scores None."""
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import torch
 
 from prime_megatron.backend.packing import Sequences
+from prime_megatron.config.data import DataConfig
 from prime_megatron.config.reward_model import RewardModelConfig
-from prime_megatron.data.steps import strip_separator
+from prime_megatron.data.steps import PrmInput, strip_separator
+from prime_megatron.data.stepwise import LabelledSolution
+from prime_megatron.data.stream import render_question
 from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.data.windows import read_in_windows
+from prime_megatron.distributed.world import share_out
 from prime_megatron.workers.language import LanguageWorker, Scoring
 from prime_megatron.workers.process_reward import ProcessRewardModelWorker
+from prime_megatron.workers.step_rewards import StepFunction
+
+StepScores = list[float | None]
+
+
+def _chance_of_margin(score: float) -> float:
+    return min(max((1 + score) / 2, 0.0), 1.0)
 
 
 class PrmScorer:
     """A step's score is P(correct) - P(wrong)."""
 
-    def __init__(self, folder: Path, scoring: Scoring, settings: RewardModelConfig) -> None:
-        tokens = scoring.budget.max_tokens
-        worker = ProcessRewardModelWorker(folder, scoring.runtime, scoring.offloader, settings, None, tokens, None)
-        self.tokenizer, self.read_steps = worker.tokenizer, worker.read_steps
+    chance = staticmethod(_chance_of_margin)
 
-    @staticmethod
-    def chance(score: float) -> float:
-        return min(max((1 + score) / 2, 0.0), 1.0)
+    def __init__(self, folder: Path, scoring: Scoring, settings: RewardModelConfig, data: DataConfig) -> None:
+        runtime, tokens, self._data = scoring.runtime, scoring.budget.max_tokens, data
+        self._worker = ProcessRewardModelWorker(folder, runtime, scoring.offloader, settings, None, tokens, None)
+
+    def read_steps(self, solutions: Sequence[LabelledSolution]) -> list[StepScores]:
+        encoder = self._worker.encoder
+        prompts = [
+            encoder.prompt(each.prompt, partial(_policy_prompt, each, encoder.tokenizer, self._data))
+            for each in solutions
+        ]
+        return self._worker.read_steps(prompts, [each.steps for each in solutions])
+
+
+class FunctionScorer:
+    """A step's score is what `reward_model.function` gives it. The ranks share the solutions out."""
+
+    chance = staticmethod(_chance_of_margin)
+
+    def __init__(self, reference: str, beat: Callable[[], None]) -> None:
+        self._function, self._beat = StepFunction(reference), beat
+
+    def read_steps(self, solutions: Sequence[LabelledSolution]) -> list[StepScores]:
+        def score(index: int) -> StepScores:
+            self._beat()
+            solution = solutions[index]
+            row = solution.row
+            # Beside an `acc`, `answer` is the solution's own final answer.
+            ground_truth = row.get("ground_truth", None if "acc" in row else row.get("answer"))
+            return [*self._function(solution.prompt, solution.steps, ground_truth, row.get("extra_info") or {})]
+
+        return share_out(score, len(solutions))
 
 
 class ImplicitScorer:
     """A step's score is β times its tokens' log-ratio: what PRIME gives it, before normalising."""
 
-    def __init__(self, folder: Path, reference: Path, scoring: Scoring, settings: RewardModelConfig) -> None:
-        self.tokenizer, self._beta = Tokenizer(folder), settings.beta_train
+    def __init__(
+        self, folder: Path, reference: Path, scoring: Scoring, settings: RewardModelConfig, data: DataConfig
+    ) -> None:
+        self._tokenizer, self._beta, self._data = Tokenizer(folder), settings.beta_train, data
         self._workers = LanguageWorker("reward_model", folder, scoring), LanguageWorker("reference", reference, scoring)
         self._max_length = min(each.model.architecture.usable_length(settings.max_length) for each in self._workers)
 
@@ -41,23 +81,33 @@ class ImplicitScorer:
     def chance(score: float) -> float:
         return (1 + math.tanh(score / 2)) / 2  # the sigmoid, without overflow
 
-    def read_steps(self, prompts: Sequence[list[int]], solutions: Sequence[Sequence[str]]) -> list[list[float]]:
-        rows = [self._encode(prompt, steps) for prompt, steps in zip(prompts, solutions, strict=True)]
-        fed = [(prompt, torch.tensor(ids)) for prompt, (ids, _) in zip(prompts, rows, strict=True) if ids]
-        if not fed:
-            return [[] for _ in rows]
-        sequences = Sequences([prompt for prompt, _ in fed], list(range(len(fed))), [ids[:-1] for _, ids in fed])
-        own, reference = (each.log_probs_of(sequences, torch.cat([ids for _, ids in fed])) for each in self._workers)
-        ratios = (own - reference).split([len(ids) for ids, _ in rows])
-        return [
-            [self._beta * step.sum().item() for step in q.split(counts)] if ids else []
-            for q, (ids, counts) in zip(ratios, rows, strict=True)
-        ]
+    def read_steps(self, solutions: Sequence[LabelledSolution]) -> list[StepScores]:
+        scores: list[StepScores] = [[None] * len(each.steps) for each in solutions]
+        windows = []
+        for own_scores, each in zip(scores, solutions, strict=True):
+            prompt = self._tokenizer.encode_prompt(_policy_prompt(each, self._tokenizer, self._data))
+            found = read_in_windows(partial(self._encode, prompt, each.steps), len(each.steps), self._max_length)
+            windows += [(own_scores, window) for window in found if window.input.body]
+        if not windows:
+            return scores
+        bodies = [torch.tensor(window.input.body) for _, window in windows]
+        prompts = [window.input.prompt for _, window in windows]
+        sequences = Sequences(prompts, list(range(len(windows))), [body[:-1] for body in bodies])
+        own, reference = (each.log_probs_of(sequences, torch.cat(bodies)) for each in self._workers)
+        for (own_scores, window), ratios in zip(windows, (own - reference).split([*map(len, bodies)]), strict=True):
+            bounds = pairwise([window.context_tokens, *(read + 1 for read in window.input.reads)])
+            for number, (start, end) in zip(window.steps, bounds, strict=True):
+                own_scores[number] = self._beta * ratios[start:end].sum().item()
+        return scores
 
-    def _encode(self, prompt: list[int], steps: Sequence[str]) -> tuple[list[int], list[int]]:
-        """The tokens of the steps that fit, and each step's count. As one text, which is how a policy writes it."""
-        texts = [strip_separator(step) + "\n\n" * (index < len(steps) - 1) for index, step in enumerate(steps)]
-        ids, starts = self.tokenizer.encode_with_starts("".join(texts))
-        ends = [bisect_right(starts, end - 1) for end in accumulate(map(len, texts))]
-        ends = [end for end in ends if len(prompt) + end <= self._max_length]
-        return ids[: ends[-1] if ends else 0], [end - start for start, end in zip([0, *ends], ends, strict=False)]
+    def _encode(self, prompt: list[int], steps: Sequence[str], part: range) -> PrmInput:
+        """As one text, which is how a policy writes it. Each step is read at its last token."""
+        texts = [strip_separator(steps[number]) + "\n\n" * (number < len(steps) - 1) for number in part]
+        ids, starts = self._tokenizer.encode_with_starts("".join(texts))
+        return PrmInput(prompt, ids, [bisect_right(starts, end - 1) - 1 for end in accumulate(map(len, texts))])
+
+
+def _policy_prompt(solution: LabelledSolution, tokenizer: Tokenizer, data: DataConfig) -> str:
+    if {"prompt", "question", "status"} <= solution.row.keys():  # `eval` wrote down what the policy saw
+        return solution.row["prompt"]
+    return render_question(solution.prompt, tokenizer, data)

@@ -11,6 +11,7 @@ def test_labels_and_answers_are_true_and_the_teacher_is_mostly_wrong():
         *operands, value = map(int, re.findall(r"\d+", row["prompt"][0]["content"]))
         sums = [value, *map(int, row["completions"][:10])]
         assert row["labels"][:10] == [(sums[at] + operands[at]) % 23 == sums[at + 1] for at in range(10)]
+    assert sum(all(row["labels"]) for row in rows("chain-steps/test")) in range(256, 260)
     held_out = rows("chain/test")
     assert all(
         sum(map(int, re.findall(r"\d+", row["prompt"][0]["content"]))) % 23 == int(row["answer"]) for row in held_out

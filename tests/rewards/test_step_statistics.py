@@ -4,7 +4,9 @@ from prime_megatron.rewards.step_statistics import ScoredSolution, summarise_sco
 
 
 def solution(scores, label=None, acc=None, answer=None, source="a", problem=0):
-    return ScoredSolution(source, problem, scores, [(1 + score) / 2 for score in scores], label, acc, answer)
+    return ScoredSolution(
+        source, problem, scores, [(1 + score) / 2 for score in scores if score is not None], label, acc, answer
+    )
 
 
 def test_f1_of_a_worked_case():
@@ -18,6 +20,21 @@ def test_f1_of_a_worked_case():
     assert summary["a"]["step_auc"] == pytest.approx(19 / 21)
     assert (summary["a"]["best_threshold"], summary["a"]["f1_at_best_threshold"]) == pytest.approx((-0.5, 0.8))
     assert "best_by_minimum" not in summary["a"]
+    counts = [(summary[source]["erroneous_solutions"], summary[source]["correct_solutions"]) for source in ("a", "all")]
+    assert counts == [(3, 2), (4, 3)]
+
+
+def test_a_step_without_a_score_takes_no_part():
+    labelled = [
+        solution([0.9, None, -0.5], 2),
+        solution([0.5, None], 1),
+        solution([None, 0.7], -1),
+        solution([None], -1),
+    ]
+    figures = summarise_scores(labelled, 0)["a"]
+    assert (figures["erroneous_accuracy"], figures["correct_solutions"], figures["step_auc"]) == (0.5, 1, 1)
+    figures = summarise_scores([solution([0.9, None], acc=1), solution([0.5, 0.5], acc=0)], 0)["a"]
+    assert figures["best_by_minimum"] == figures["best_by_last_step"] == 1
 
 
 def test_each_rule_chooses_its_own_solution():

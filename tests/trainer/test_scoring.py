@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from prime_megatron.cli.export import export
 from prime_megatron.config import load_config
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.errors import UserError
@@ -15,7 +16,7 @@ from prime_megatron.trainer.prm import train_prm
 from prime_megatron.trainer.scoring import score
 from tests.jobs import Forked
 from tests.ranks import on_ranks
-from tests.toy import make_toy, read_metrics
+from tests.toy import make_toy, read_metrics, train_toy
 
 STEPS = [["a" * (1 + number % 3), "b1", "ab=2", "3"][: 1 + number % 4] for number in range(9)]
 ROWS = [
@@ -36,7 +37,8 @@ def settings(toy, run, kind):
     folder = Path(toy).parent
     model = folder / {"prm": "prm", "implicit": "other/model"}[kind]
     data = f"data.val_files={folder / 'bench.json'}"
-    return [f"run.dir={run}", f"reward_model.path={model}", data, "actor.max_tokens_per_micro_batch=30"]
+    reference = [f"reward_model.ref_path={folder / 'model'}"] if kind == "implicit" else []
+    return [f"run.dir={run}", f"reward_model.path={model}", *reference, data, "actor.max_tokens_per_micro_batch=30"]
 
 
 def read_rows(folder):
@@ -44,11 +46,11 @@ def read_rows(folder):
 
 
 @torch.no_grad()
-def expected_scores(toy, kind):
+def expected_scores(toy, kind, rows=ROWS):
     if kind == "prm":
         model = transformers.AutoModelForTokenClassification.from_pretrained(toy.parent / "prm")
         encode = transformers.PreTrainedTokenizerFast.from_pretrained(toy.parent / "prm").encode
-        for row in ROWS:
+        for row in rows:
             texts = [
                 row["problem"] + "=" + "\n".join(row["steps"][: end + 1]) + "\n" for end in range(len(row["steps"]))
             ]
@@ -57,7 +59,7 @@ def expected_scores(toy, kind):
         return
     models = [transformers.AutoModelForCausalLM.from_pretrained(toy.parent / name) for name in ("other/model", "model")]
     encode = transformers.PreTrainedTokenizerFast.from_pretrained(toy.parent / "model").encode
-    for row in ROWS:
+    for row in rows:
         ids = torch.tensor(encode(row["problem"] + "=" + "\n\n".join(row["steps"])))
         own, reference = (each(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None]) for each in models)
         counts = [len(step) + 2 for step in row["steps"][:-1]] + [len(row["steps"][-1])]
@@ -97,9 +99,43 @@ def test_every_layout_equals_transformers(toy, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["prm", "implicit"])
-def test_steps_past_the_context_have_no_score(toy, tmp_path, kind, capsys):
-    score(load_config(toy, [*settings(toy, tmp_path, kind), "reward_model.max_length=6"]), Supervision())
-    assert read_rows(tmp_path)[3]["step_scores"][1:] == [None] * 3 and "have no score" in capsys.readouterr().out
+def test_late_steps_are_read_in_windows_and_an_overlong_one_has_no_score(toy, tmp_path, kind, capsys):
+    rows = [{"problem": "31", "steps": ["a", "b1", "ab=2" * 3, "3"], "label": -1}]
+    rows.append({"problem": "31", "steps": ["ab=2" * 3], "label": -1})
+    (tmp_path / "long.json").write_text(json.dumps(rows))
+    more = [f"data.val_files={tmp_path / 'long.json'}", "reward_model.max_length=10"]
+    [figures] = score(load_config(toy, [*settings(toy, tmp_path, kind), *more]), Supervision()).values()
+    start, window = expected_scores(toy, kind, [rows[0], {"problem": "31", "steps": ["3"]}])
+    expected = [*start[:2], None, *window]
+    assert [row["step_scores"] for row in read_rows(tmp_path)] == [pytest.approx(expected, abs=2e-5), [None]]
+    assert figures["correct_solutions"] == 1 and "2 steps have no score" in capsys.readouterr().out
+
+
+def test_a_function_is_scored_in_place_of_the_prm(toy, tmp_path, capsys):
+    (tmp_path / "own.py").write_text("def judge(question, steps):\n    return [-1 if s == 'b1' else 1 for s in steps]")
+    more = ["algorithm.name=pure", f"reward_model.function={tmp_path / 'own.py'}:judge"]
+    [figures] = score(load_config(toy, [*settings(toy, tmp_path, "prm"), *more]), Supervision()).values()
+    assert [row["step_scores"] for row in read_rows(tmp_path)] == [[1, -1, 1, 1][: len(steps)] for steps in STEPS]
+    # It names step 1 wherever there is one: that is four of the six errors, and the three right rows have one step.
+    assert [row["label"] for row in ROWS] == [-1, 0, 1, 2, -1, 1, 1, 1, -1]
+    assert figures["f1"] == pytest.approx(0.8)
+    assert "F1 80.0%, first error found 66.7% of 6, right ones passed 100.0% of 3" in capsys.readouterr().out
+
+
+def test_only_a_model_that_is_known_to_be_one_is_an_implicit_prm(toy, tmp_path):
+    def scores(model, *more):
+        own = [*settings(toy, tmp_path, "prm"), f"reward_model.path={model}", *more]
+        score(load_config(toy, own), Supervision())
+        return [row["step_scores"] for row in read_rows(tmp_path)]
+
+    run = train_toy(toy, tmp_path / "prime", "run.total_steps=1", "data.val_files=[]")
+    for model in (toy.parent / "other/model", run / "model"):
+        with pytest.raises(UserError, match=r"no PRIME run's reward model.*reward_model\.ref_path"):
+            scores(model)
+    expected = scores(run / "reward_model", f"reward_model.ref_path={toy.parent / 'model'}")
+    export(run, tmp_path / "exported", "reward_model")
+    for model in (run / "reward_model", tmp_path / "exported"):  # against its own reference, not the config's policy
+        assert scores(model, f"model.path={toy.parent / 'other/model'}") == expected
 
 
 def test_a_model_that_is_its_own_reference_is_refused(toy, tmp_path):

@@ -127,11 +127,34 @@ def test_a_batch_may_bring_its_own_reward_mask(prm):
     assert scores.nonzero().tolist() == [[0, 3], [0, 7]]
 
 
-def test_steps_past_the_context_score_zero_and_are_counted(prm):
-    worker = ProcessRewardModelWorker.from_pretrained(prm, max_length=12, credit_assignment="gamma-decay")
-    result = worker.compute_rm_score(padded_batch(tiny_tokenizer()))
-    assert result.batch["rm_scores"].count_nonzero(1).tolist() == [0, 0, 3, 0, 3]
-    assert result.meta_info["unscored_steps"] == 6
+@pytest.mark.parametrize("mode", [0.1, "strict min-form", "sum"])
+def test_late_steps_are_read_behind_the_question_and_an_overlong_one_takes_no_part(prm, mode):
+    steps = ["aa", "bb", "cc", "dd", "x" * 20, "ee", "ff", "g" * 9]
+    # What the PRM reads for each step: 14 tokens hold the question and 12 more, of which up to 6 are context.
+    read = ["aa", "aa bb", "aa bb cc", "aa bb cc dd", None, "ee", "ee ff", "g" * 9]
+    steps[4:4], read[4:4] = ["hh", "ii", "jj"], ["cc dd hh", "cc dd hh ii", "hh ii jj"]
+    hf, tokenizer = tiny_model(**PRM), tiny_tokenizer()
+    with torch.no_grad():
+        texts = ["Hi" + text.replace(" ", "\n") + "\n" for text in read if text]
+        logits = torch.stack([hf(torch.tensor([tokenizer.encode(text)])).logits[0, -1] for text in texts])
+    temperature = {0.1: 0.1, "strict min-form": 0, "sum": None}[mode]
+    expected = compute_step_scores(logits[None], torch.ones(1, len(texts)), temperature)[0]
+
+    worker = ProcessRewardModelWorker.from_pretrained(prm, max_length=14, credit_assignment=mode)
+    result = worker.compute_rm_score(padded_batch(tokenizer, ["\n\n".join(steps), "y" * 20], ["Hi"] * 2))
+    scores, mask = result.batch["rm_scores"], result.batch["reward_mask"]
+    torch.testing.assert_close(scores[mask], expected, atol=2e-4, rtol=0)
+    assert result.meta_info["unscored_steps"] == 2 and not scores[~mask].any() and not mask[1].any()
+
+
+def test_twenty_right_steps_earn_their_score_past_the_context(tmp_path):
+    model = save_tiny(tmp_path, **PRM)
+    model.score.weight.data.zero_()
+    model.score.bias.data = torch.tensor([0.05, 0.95]).log()
+    model.save_pretrained(tmp_path)
+    data = padded_batch(tiny_tokenizer(), ["\n\n".join(["ok"] * 20)], ["Hi"])
+    result = ProcessRewardModelWorker.from_pretrained(tmp_path, max_length=16).compute_rm_score(data)
+    assert result.batch["rm_scores"].sum() == pytest.approx(0.9, abs=1e-4) and result.batch["reward_mask"].sum() == 20
 
 
 def test_an_empty_response_gains_nothing_from_a_prm_that_likes_everything(tmp_path):

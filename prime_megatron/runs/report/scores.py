@@ -31,12 +31,15 @@ _LABELS = {
 
 
 def describe_figures(figures: Mapping[str, Any]) -> dict[str, str]:
+    """Each figure as text, by its label. The F1's two accuracies say how many solutions they rest on."""
     formats = {"solutions": "{:,}", "n": "{}", "step_auc": "{:.3f}"}
-    present = (name for name in _LABELS if name in figures)
-    return {
-        _LABELS[name]: "-" if figures[name] is None else formats.get(name, "{:.1%}").format(figures[name])
-        for name in present
-    }
+    described = {}
+    for name in (name for name in _LABELS if name in figures):
+        text = "-" if figures[name] is None else formats.get(name, "{:.1%}").format(figures[name])
+        if name in ("erroneous_accuracy", "correct_accuracy"):
+            text += f" of {figures[name.replace('accuracy', 'solutions')]:,}"
+        described[_LABELS[name]] = text
+    return described
 
 
 def write_score_report(

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from prime_megatron.config import Config
+from prime_megatron.data.prm_encoder import PrmEncoder
 from prime_megatron.models.files import ModelUse, WeightReader
 from prime_megatron.models.hub import fetch_model
 from prime_megatron.models.overrides import overridden_folder
@@ -20,8 +21,17 @@ def fetch_checked_model(config: Config, command: str, key: str) -> Path:
     folder = fetch_model(config.model_paths[key])
     if command == "eval" and is_checkpoint_model(folder):
         return folder
-    WeightReader(folder, use)
+    if use == "language":
+        WeightReader(folder)
+    else:
+        check_prm(config, folder, use)
     return overridden_folder(folder, config.overrides_of(key))
+
+
+def check_prm(config: Config, folder: Path, use: ModelUse) -> None:
+    """Refuse a model whose weights or tokenizer do not suit the step PRM's format."""
+    settings, _ = follow_format(config.reward_model, folder)
+    WeightReader(folder, use, label_tokens=PrmEncoder(folder, settings).label_tokens)
 
 
 def with_prm_format(config: Config, folder: Path) -> tuple[Config, list[str]]:
