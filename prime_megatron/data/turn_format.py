@@ -159,7 +159,8 @@ class TurnFormat:
             frame = self.writer.frame
             ends = tokenizer.stop_ids | {frame.end_token if frame else None}
             end = next((at for at, token in enumerate(ids) if token in ends), None)
-            if end is not None and tokenizer.decode(ids[:end]).strip() in ("", frame and frame.last_words.strip()):
+            said = tokenizer.decode(self._encode(frame.last_words)).strip() if frame else ""
+            if end is not None and tokenizer.decode(ids[:end]).strip() in ("", said):
                 ids = ids[end + 1 :]
         for reply, sender, closing in zip(replies, senders, closings, strict=True):
             ids += tokenizer.encode_plain(self._as_shown(reply, sender), continues=True) + self._encode(closing)

@@ -35,7 +35,7 @@ class Frame(NamedTuple):
     last_words: str = ""
     """The part of the closing before its end token, which the model writes too."""
     end_token: int | None = None
-    """The closing's first special token. A base model may not have it among its stop tokens."""
+    """The special token with which the closing ends a message. A base model may not have it among its stop tokens."""
 
 
 class TurnWriter:
@@ -54,10 +54,13 @@ class TurnWriter:
             return None
         asking = _TAGS_AT_THE_END.sub("", render_after_question([], self._tokenizer, self._data, True))
         header = asking if before.startswith(asking) else _TAGS_AT_THE_END.sub("", before)
-        for token, start in zip(*self._tokenizer.encode_with_starts(closing), strict=True):
-            if self._tokenizer.is_control(token):
-                return Frame(header, closing, closing[:start], token)
-        return Frame(header, closing)
+        ids, starts = self._tokenizer.encode_with_starts(closing)
+        end = next((at for at, token in enumerate(ids) if self._tokenizer.is_control(token)), None)
+        if end is None:
+            return Frame(header, closing)
+        if ids[end] not in self._tokenizer.stop_ids and not self._tokenizer.stop_ids.isdisjoint(ids[end + 1 : end + 2]):
+            end += 1  # one token closes the answer, and the next the message
+        return Frame(header, closing, closing[: starts[end]], ids[end])
 
     def write(self, message: Message, before: str, is_whole: bool = True) -> str:
         """Return the turn that begins a message, after the text `before`, and without its end token.
@@ -67,8 +70,9 @@ class TurnWriter:
         thought, content = message.get("reasoning_content", ""), message["content"]
         opened, start = opens_thinking(before), answer_start(content)
         if not thought and start and content[:start].count(CLOSE) == 1 and self._writes_reasoning:
-            said_first, _, thought = content[:start].removesuffix(CLOSE).rpartition(OPEN)
-            thought, content = ("", content) if said_first.strip() else (thought, content[start:])
+            said_first, _, inside = content[:start].removesuffix(CLOSE).rpartition(OPEN)
+            if not said_first.strip():
+                thought, content = inside.strip("\n"), content[start:].lstrip("\n")
         elif thought and start and content.lstrip().startswith(OPEN):  # some servers give the thinking in both places
             thought = "" if thought.strip() in content[:start] else thought
 

@@ -139,6 +139,14 @@ def test_a_base_model_has_one_end_token_after_a_call(tmp_path, write):
     assert whole_text(write([{"messages": messages}]), tokenizer).endswith(expected)
 
 
+@pytest.mark.parametrize("closing", ["<|im_end|>", " done<|im_end|>", "<|endoftext|><|im_end|>"])
+def test_what_a_template_closes_a_message_with_is_trained_once(tmp_path, write, closing):
+    tokenizer = chat_tokenizer(tmp_path / "model", CHATML.replace("{% endfor %}<|im_end|>", "{% endfor %}" + closing))
+    file = write([{"messages": [Q, A, Q, A]}])
+    assert shown(file, tokenizer)[0][0]["trained"] == [f"A{closing}"] * 2
+    assert whole_text(file, tokenizer) + "\n" == tokenizer.hf.apply_chat_template([Q, A, Q, A], tokenize=False)
+
+
 @pytest.mark.parametrize("model", ["qwen3", "qwq", "r1-distill"])
 def test_thinking_is_opened_once_and_a_program_may_spell_its_tags(tmp_path, write, model):
     tokenizer, program = real_tokenizer(tmp_path / "model", model), "```python\nprint('<think>', '</think>')\n```"
