@@ -16,7 +16,7 @@ from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.layouts import is_stepwise, known_columns
 from prime_megatron.data.rows import as_row, unpack
 from prime_megatron.data.sources import find_sources
-from prime_megatron.data.stepwise import STEP_COLUMNS, load_stepwise
+from prime_megatron.data.stepwise import STEP_COLUMNS, holds_steps, load_stepwise
 from prime_megatron.data.stream import PromptStream, messages_for, overlong_note, render
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.values import BadRow
@@ -75,8 +75,8 @@ def _fields(row: dict[str, Any]) -> Iterator[str]:
 def _holds_steps(files: Sequence[str], config: DataConfig) -> bool:
     block = next(find_sources(files[:1])[0].read({*known_columns(config.columns), *STEP_COLUMNS}), None)
     try:
-        headers = tuple(as_row(unpack(block.rows[:1])[0])) if block else ()
-        return is_stepwise(headers) or {"problem", "steps", "label"} <= set(headers)
+        row = as_row(unpack(block.rows[:1])[0]) if block else {}
+        return is_stepwise(tuple(row)) or holds_steps(row)
     except BadRow:
         return False  # loading the prompts names the row
 
