@@ -19,7 +19,7 @@ from prime_megatron.data.tool_calls import TAGS
 from prime_megatron.data.turn_format import TurnFormat
 from prime_megatron.distributed.world import COLLECTIVE_TIMEOUT
 from prime_megatron.rewards.task import Status
-from prime_megatron.rollout.engines.interface import CacheUse, Engine, Request, Response, Turns
+from prime_megatron.rollout.engines.interface import CacheUse, Engine, Request, Response, Sampling, Turns
 from prime_megatron.rollout.environments.interface import Environment, EnvironmentFailure, Episode
 
 IDLE_SECONDS = 0.05
@@ -132,9 +132,19 @@ class TurnEngine:
         self.inner.close()
 
     def _generate(self, key: RowKey) -> None:
-        request, response = self._rows[key].request, self._rows[key].response
+        row = self._rows[key]
         self._generating[id := next(self._ids)] = key
-        self.inner.submit(replace(request, id=id, seeds=[request.seeds[key[1]]], begun=[response]))
+        seeds, sampling = [row.request.seeds[key[1]]], self._sampling(row)
+        self.inner.submit(replace(row.request, id=id, seeds=seeds, begun=[row.response], sampling=sampling))
+
+    def _sampling(self, row: _Row) -> Sampling:
+        """A fenced block ends a turn only if it is a call: not in thinking, and not as a code problem's answer."""
+        sampling, prompt = row.request.sampling, row.request.prompt
+        if not (sampling.stop_strings and sampling.stop_strings.code_blocks and prompt):
+            return sampling
+        in_thinking = self._turns(row)[-1].in_thinking
+        strings = replace(sampling.stop_strings, code_blocks=prompt.ability != "code", in_thinking=in_thinking)
+        return replace(sampling, stop_strings=strings)
 
     def _ask(self, key: RowKey) -> None:
         row = self._awaiting[key] = self._rows[key]
