@@ -15,7 +15,7 @@ data:
   max_prompt_length: 1024
   max_response_length: 7168
 actor: {lr: 1e-6, max_tokens_per_micro_batch: 8192}
-# This PRM reads 4,096 tokens. Later steps score 0, and count in prm/unscored_steps.
+# This PRM reads 4,096 tokens. Later steps are read in windows that keep the question.
 reward_model: {path: jinachris/PURE-PRM-7B, credit_assignment: 0.1}
 eval: {temperature: 0.0}
 

@@ -1,4 +1,4 @@
-"""What a run will do and whether it fits, from its config and its models' configs. Imports no torch."""
+"""What a run will do, whether it fits and how long it takes, from configs alone. Imports no torch."""
 
 import sys
 from typing import TYPE_CHECKING
@@ -7,6 +7,7 @@ from prime_megatron.config import Config
 from prime_megatron.config.unused import unused_key_warnings
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture
+from prime_megatron.plan.assumptions import Assumptions
 from prime_megatron.plan.job import Device, Job, gpu_named
 from prime_megatron.plan.memory import shortfall
 from prime_megatron.plan.shapes import model_config
@@ -21,10 +22,10 @@ __all__ = ["context_warnings", "memory_problem", "memory_warning", "print_plan"]
 MAX_GPUS = 1 << 16
 
 
-def print_plan(config: Config, gpus: int | None, gpu: str) -> None:
-    """`gpu` is a card's name, or its memory in GiB. On a GPU, `auto` means bfloat16 and vLLM."""
+def print_plan(config: Config, gpus: int | None, gpu: str, assumed: Assumptions) -> None:
+    """`gpu` is a card's name, or its memory in GiB. `auto` means bfloat16, TransformerEngine and vLLM."""
     job = _gpu_job(config, gpus or config.cluster.nodes * config.cluster.gpus_per_node, gpu)
-    print(printable("\n".join(describe(job))))
+    print(printable("\n".join(describe(job, assumed))))
     for warning in [
         *unused_key_warnings(config, job.engine, has_experts=bool(job.policy.experts)),
         *context_warnings(config),
@@ -40,7 +41,7 @@ def context_warnings(config: Config) -> list[str]:
         return []
     return [
         f"The PRM's context is {length:,} tokens, and a prompt with its response has up to {config.max_length:,}. "
-        "Steps past it score 0, and prm/unscored_steps counts them."
+        "Later steps are read in windows: the question, and the steps just before them."
     ]
 
 

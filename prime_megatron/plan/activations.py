@@ -18,16 +18,19 @@ class Pass:
     prompts: int
 
     def inference_bytes(self) -> int:
-        working = 4 * self._residual + 3 * self._mlp + 3 * self._dispatched + self._gathered
-        head = self._own_tokens * (self._residual + self._gathered + self._hidden) + self._panel_bytes
+        # Gate and up, beside their product or their gathered input. An adapter adds to a copy of them.
+        mlp = 2 * self._mlp + max(self._mlp, self._gathered, 2 * self._mlp * bool(self.model.lora_rank))
+        working = 4 * self._residual + mlp + 4 * self._dispatched
+        head = self._own_tokens * (self._residual + self._hidden)
+        head += max(self._own_tokens * self._gathered, self._panel_bytes)
         return self._output_bytes + max(self._own_tokens * working, head * self._is_last)
 
     def training_bytes(self) -> int:
         job, shape, pack = self.job, self.model.architecture, self._own_tokens
-        pipeline, recompute = self._layout.pipeline, job.config.model.recompute_activations
+        pipeline, (kept_by_layer, recomputed) = self._layout.pipeline, self._kept_and_recomputed
         # Stage s starts pipeline - s forward passes before its first backward pass.
         in_flight = min(pack * (pipeline - self.stage), math.ceil(self._rank_tokens / self._layout.context))
-        saved = shape.layers_per_stage(pipeline)[self.stage] * (self._residual if recompute else self._saved_by_layer)
+        saved = shape.layers_per_stage(pipeline)[self.stage] * kept_by_layer
         table = shape.padded_vocab_size(self._layout.tensor) // self._layout.tensor * self._hidden
         logits = pack * table // shape.hidden_size
         table *= not self.model.lora_rank  # from here on, its gradient
@@ -38,7 +41,7 @@ class Pass:
         tied_here = shape.tied_embeddings and pipeline == 1  # the head's gradient then waits for the embedding's
 
         # The peak comes at one of three moments of the backward pass.
-        layer = pack * (recompute * self._saved_by_layer + 2 * self._mlp + 2 * self._residual + 2 * self._gathered)
+        layer = pack * (recomputed + 2 * self._mlp + 2 * self._residual + 2 * self._gathered)
         layer += pack * 2 * self._dispatched
         moments = [in_flight * saved + layer + self._weight_gradient + tied_here * from_head]
         if self._is_last:
@@ -142,18 +145,35 @@ class Pass:
         return self.model.architecture.experts_per_token * self._hidden // ranks
 
     @property
-    def _saved_by_layer(self) -> int:
+    def _kept_and_recomputed(self) -> tuple[int, int]:
+        """What each layer keeps for the backward pass, and what one layer at a time then computes again."""
+        norms = 4 * self._residual  # the input and the output of both
+        everything = norms + self._saved_by_attention + self._saved_by_mlp
+        if self.job.recomputes == "layer":
+            return self._residual, everything
+        if self.job.recomputes == "mlp":
+            # TransformerEngine fuses the norm into a dense MLP, so its output is computed again too.
+            fused_norm = self._residual * (self.job.has_fused_layers and not self.model.architecture.experts)
+            return everything - self._saved_by_mlp - fused_norm, self._saved_by_mlp + fused_norm
+        return everything, 0
+
+    @property
+    def _saved_by_attention(self) -> int:
         job, shape = self.job, self.model.architecture
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
         attention = 2 * queries + 2 * keys  # its inputs and its output
-        if job.device.is_gpu or shape.qk_norm:
+        if (job.device.is_gpu and not job.has_fused_layers) or shape.qk_norm:
             attention += queries + keys  # before they are normed or turned; the values are a view of the same tensor
         if not job.device.is_gpu and job.config.kernels.attention != "avx512":
             # The probabilities of each sequence's first blocks.
             early = min(self._length, CPU_KEPT_KEYS)
             attention += shape.heads * early * (early + min(early, CPU_BLOCK_TOKENS)) // (2 * self._length)
+        return attention * job.itemsize // self._layout.tensor
+
+    @property
+    def _saved_by_mlp(self) -> int:
+        job, shape = self.job, self.model.architecture
         mlp_tensors = 4 if job.config.kernels.elementwise == "torch" else 3  # gate, up and their product
         mlp_tensors += bool(shape.experts)  # and the weighted product
-        norms = 4 * self._residual  # the input and the output of both
         routing = self._dispatched + 4 * self._residual // job.itemsize * bool(shape.experts and job.itemsize < 4)
-        return norms + routing + attention * job.itemsize // self._layout.tensor + mlp_tensors * self._mlp
+        return routing + mlp_tensors * self._mlp

@@ -30,6 +30,7 @@ COSTS = {
     "parallel.expert": 0.6,
     "parallel.context": 2.0,
     "model.recompute_activations": 2.5,
+    "checkpoint.in_background": 0.05,
     "actor.max_tokens_per_micro_batch": 0.7,
     "reward_model.max_tokens_per_micro_batch": 0.3,
     "reward_model.micro_batch_size": 0.3,
@@ -37,6 +38,7 @@ COSTS = {
     "rollout.tensor_parallel": 1.0,
     "rollout.gpu_memory_utilization": 2.0,
 }
+SELECTIVE_COST_SHARE = 0.6  # the MLPs' share of a layer's arithmetic
 # Of halving the responses that generate at a time. Generation is most of a step, and takes as long for few as for many.
 WAITING_COST = 4.0
 ENGINE_KEYS = {key for key in COSTS if key.startswith("rollout.")}
@@ -75,13 +77,20 @@ def _trainer_choices(job: Job) -> Iterator[Settings]:
     options = [
         offloads if job.device.is_gpu else offloads[:2],
         _budgets(job),
-        [{}, {"model.recompute_activations": True}],
+        _recomputations(job),
+        [{}] if job.device.is_gpu else [{}, {"checkpoint.in_background": False}],
     ]
     for layout in _layouts(job):
         leanest = {key: value for choices in options for key, value in choices[-1].items()}
         if _nearest_engine(job.changed(layout | leanest)) is not None:
             for choices in product(*options):
                 yield _changes(job, layout | {key: value for choice in choices for key, value in choice.items()})
+
+
+def _recomputations(job: Job) -> list[Settings]:
+    """Those that keep less than the job's own."""
+    values = {"nothing": ["selective", True], "mlp": [True], "layer": []}[job.recomputes]
+    return [{}, *({"model.recompute_activations": value} for value in values)]
 
 
 def _layouts(job: Job) -> Iterator[Settings]:
@@ -144,7 +153,7 @@ def running_responses(job: Job) -> int:
     """How many of the longest responses vLLM's engines generate at a time."""
     rollout = job.config.rollout
     each = min(engine_memory(job).cached_tokens // job.config.max_length, rollout.max_sequences)
-    return job.engine_ranks // rollout.tensor_parallel * each
+    return job.engines * each
 
 
 def _waiting_cost(job: Job) -> float:
@@ -159,7 +168,9 @@ def _changes(job: Job, settings: Settings) -> Settings:
 
 
 def _cost(job: Job, settings: Settings) -> float:
-    return sum(
-        COSTS[key] * (1 if value is True else abs(math.log2(value / job.setting(key))))
-        for key, value in settings.items()
-    )
+    def size(key: str, value: Any) -> float:
+        if value == "selective":
+            return SELECTIVE_COST_SHARE
+        return 1 if isinstance(value, bool) else abs(math.log2(value / job.setting(key)))
+
+    return sum(COSTS[key] * size(key, value) for key, value in settings.items())

@@ -9,6 +9,7 @@ from prime_megatron.plan.job import Job
 from prime_megatron.plan.state import parameter_count
 
 VLLM_PREFILL_TOKENS = 16384  # the most in one forward pass
+VLLM_BLOCK_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,33 @@ def engine_memory(job: Job) -> EngineMemory:
     return _vllm(job) if job.engine == "vllm" and job.device.is_gpu else _embedded(job)
 
 
+def kv_token_bytes(job: Job) -> int:
+    """What one token takes in a rank's KV cache. vLLM copies KV heads when it has more ranks than heads."""
+    shape = job.policy
+    itemsize = 1 if job.engine == "vllm" and job.config.rollout.kv_cache_dtype == "fp8" else job.itemsize
+    return 2 * shape.layers * max(shape.kv_heads // job.engine_size, 1) * shape.head_size * itemsize
+
+
 def _vllm(job: Job) -> EngineMemory:
     """It takes its share of the GPU, and whatever the model leaves of that becomes KV cache."""
     rollout, shape = job.config.rollout, job.policy
     split = rollout.tensor_parallel
     weights = parameter_count(shape) * job.itemsize // split
-    prefill = VLLM_PREFILL_TOKENS * (4 * shape.hidden_size + 3 * _mlp_width(shape) // split) * job.itemsize
+    prefill_tokens = _option(job, "max_num_batched_tokens") or VLLM_PREFILL_TOKENS
+    prefill = prefill_tokens * (4 * shape.hidden_size + 3 * _mlp_width(shape) // split) * job.itemsize
     activations = max(prefill, 32 * rollout.max_sequences * shape.vocab_size)  # sampling sorts float32 logits
     cache = max(int(rollout.gpu_memory_utilization * job.device.total_bytes) - weights - activations, 0)
-    token = 2 * shape.layers * max(shape.kv_heads // split, 1) * shape.head_size * job.itemsize
-    return EngineMemory(weights, activations, cache, cache // token)
+    if blocks := _option(job, "num_gpu_blocks_override"):
+        cache = blocks * (_option(job, "block_size") or VLLM_BLOCK_TOKENS) * kv_token_bytes(job)
+    else:
+        cache = _option(job, "kv_cache_memory_bytes") or cache
+    return EngineMemory(weights, activations, cache, cache // kv_token_bytes(job))
+
+
+def _option(job: Job, name: str) -> int | None:
+    """A size in `rollout.vllm_options`. vLLM itself refuses one that is not a positive whole number."""
+    value = job.config.rollout.vllm_options.get(name)
+    return value if isinstance(value, int) and value > 0 else None
 
 
 def _embedded(job: Job) -> EngineMemory:

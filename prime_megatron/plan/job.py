@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from prime_megatron.config import Config
 from prime_megatron.config.parallel import ParallelConfig
@@ -18,10 +18,28 @@ if TYPE_CHECKING:
     from prime_megatron.kernels.choice import Kernels
 
 GIB = 1 << 30
-# What CUDA can allocate, rounded down: less than the figure on the box.
-GPU_GIB = {"a100-40gb": 39, "a100": 79, "l40s": 44, "h100": 79, "h200": 139, "b200": 178}
 # The rest is for what is not counted: CUDA's context, NCCL's buffers, a sleeping vLLM, and fragmentation.
 USABLE_SHARE = 0.9
+
+
+class Card(NamedTuple):
+    gib: int
+    """What CUDA can allocate, rounded down: less than the figure on the box."""
+    flops: float
+    """The maker's peak for dense bfloat16."""
+    memory_bytes_per_second: float
+    link_bytes_per_second: float
+    """In a collective within a node: two thirds of NVLink's rate in one direction, or of PCIe's."""
+
+
+CARDS = {
+    "a100-40gb": Card(39, 312e12, 1555e9, 200e9),
+    "a100": Card(79, 312e12, 2039e9, 200e9),
+    "l40s": Card(44, 362e12, 864e9, 20e9),
+    "h100": Card(79, 989e12, 3350e9, 300e9),
+    "h200": Card(139, 989e12, 4800e9, 300e9),
+    "b200": Card(178, 2250e12, 7700e9, 600e9),
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +47,8 @@ class Device:
     name: str
     total_bytes: int
     is_gpu: bool = True
+    card: Card = CARDS["h100"]
+    """For the estimate of the hours."""
 
     @property
     def kind(self) -> str:
@@ -40,11 +60,12 @@ class Device:
 
 
 def gpu_named(name: str) -> Device:
-    if name.lower() in GPU_GIB:
-        return Device(name.upper(), GPU_GIB[name.lower()] * GIB)
+    if name.lower() in CARDS:
+        card = CARDS[name.lower()]
+        return Device(name.upper(), card.gib * GIB, card=card)
     size = re.fullmatch(r"(\d{1,5}(?:\.\d{1,9})?) ?(?:gi?b?)?", name.lower())
     if not size or not float(size[1]):
-        raise UserError(f"--gpu takes one of {', '.join(GPU_GIB)}, or a card's memory in GiB, not {name!r:.80}")
+        raise UserError(f"--gpu takes one of {', '.join(CARDS)}, or a card's memory in GiB, not {name!r:.80}")
     return Device("GPU", int(float(size[1]) * GIB))
 
 
@@ -114,6 +135,29 @@ class Job:
         return self.config.rollout.ranks or self.ranks
 
     @property
+    def engine_size(self) -> int:
+        """The ranks in one engine."""
+        return self.config.rollout.tensor_parallel if self.engine == "vllm" else 1
+
+    @property
+    def engines(self) -> int:
+        return self.engine_ranks // self.engine_size
+
+    @property
+    def has_fused_layers(self) -> bool:
+        """Whether the layers are TransformerEngine's, which `auto` is taken to mean on a GPU in bfloat16."""
+        layers = self.config.usable_kernels.layers
+        return layers == "transformer_engine" or (layers == "auto" and self.device.is_gpu and self.itemsize == 2)
+
+    @property
+    def recomputes(self) -> Literal["nothing", "mlp", "layer"]:
+        """What the backward pass computes again in each layer."""
+        setting = self.config.model.recompute_activations
+        if setting == "selective":
+            return "mlp"
+        return "layer" if setting else "nothing"
+
+    @property
     def replicas(self) -> int:
         return self.config.parallel.data_parallel_size(self.training_ranks)
 
@@ -149,7 +193,7 @@ class Job:
 
     def with_kernels(self, kernels: "Kernels") -> "Job":
         """With what `auto` stands for on this machine, where that changes the memory."""
-        return self.changed({"kernels.attention": kernels.attention, "kernels.products": kernels.products})
+        return self.changed({f"kernels.{key}": getattr(kernels, key) for key in ("layers", "attention", "products")})
 
     def changed(self, settings: Mapping[str, Any]) -> "Job":
         """With other values for some `section.key`s. They are not validated."""

@@ -1,5 +1,6 @@
 """One rank's peak memory in each phase of a step. What is resident comes from config/residency.py."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from prime_megatron.config.residency import ModelName, Phase, is_resident
 from prime_megatron.plan.activations import Pass
 from prime_megatron.plan.engines import engine_memory
 from prime_megatron.plan.job import GIB, Job, PlannedModel
-from prime_megatron.plan.state import state_bytes
+from prime_megatron.plan.state import state_bytes, trained_count
 
 Moment = Literal["loading"] | Phase
 NAMES: dict[Moment, str] = {
@@ -20,6 +21,7 @@ NAMES: dict[Moment, str] = {
     "reward_update": "reward-model update",
     "policy_update": "policy update",
 }
+MERGED_AT_A_TIME = 1 << 22
 GAP_SHARE = 0.2
 """Gaps between short-lived tensors, as a share of them, as `benchmarks.memory` measures it."""
 
@@ -71,6 +73,19 @@ def offloaded_bytes(job: Job) -> int:
     )
 
 
+def checkpoint_bytes(job: Job) -> int:
+    """Float32 weights and Adam's two moments, of everything that trains."""
+    return sum(12 * trained_count(model) for model in job.models if model.trainable)
+
+
+def background_save_bytes(job: Job) -> int:
+    """A training rank's share of the copy in host memory from which a checkpoint is written while training goes on."""
+    config, steps = job.config.checkpoint, job.config.run.total_steps or math.inf
+    by_steps = any(0 < every < steps for every in (config.every_steps, config.keep_every_steps))
+    saves_on_the_way = config.in_background and (by_steps or config.every_minutes > 0)
+    return checkpoint_bytes(job) // job.training_ranks if saves_on_the_way else 0
+
+
 def shortfall(job: Job) -> str | None:
     """Why the job does not fit, if it does not."""
     device, rollout = job.device, job.config.rollout
@@ -80,6 +95,11 @@ def shortfall(job: Job) -> str | None:
         return (
             f"{NAMES[moment]} needs {needed / GIB:.1f} GiB on a rank, and {device.usable_bytes / GIB:.1f} of "
             f"{device.total_bytes / GIB:.1f} GiB are usable"
+        )
+    if not device.is_gpu and needed + background_save_bytes(job) > device.usable_bytes:
+        return (
+            f"{NAMES[moment]} needs {(needed + background_save_bytes(job)) / GIB:.1f} GiB on a rank while a checkpoint "
+            f"is written in the background, and {device.usable_bytes / GIB:.1f} GiB are usable"
         )
     if (tokens := engine_memory(job).cached_tokens) < job.config.max_length:
         return (
@@ -110,7 +130,8 @@ def _moments(job: Job, stages: dict[ModelName, int]) -> Iterator[tuple[Moment, U
     sync, rollout = resident("sync", "policy"), resident("rollout", None)
     if config.rollout.ranks:  # each side has its own memory, and a bucket on its way
         yield "sync", replace(sync, activations=_assembled_bytes(job) + 2 * _bucket_bytes(job))
-        yield "sync", Usage(engine.weights, activations=2 * _bucket_bytes(job))
+        kept_cache = engine.kv_cache if job.engine == "vllm" else 0  # vLLM does not sleep on rollout ranks
+        yield "sync", Usage(engine.weights, activations=2 * _bucket_bytes(job), kv_cache=kept_cache)
         rollout = Usage()
     else:
         yield "sync", replace(sync, weights=sync.weights + engine.weights, activations=_assembled_bytes(job))
@@ -144,9 +165,10 @@ def _assembled_bytes(job: Job) -> int:
     """Each rank puts whole tensors together for its engine, a bucket at a time, while the engine reads the last."""
     parallel = job.config.parallel
     assembled = 3 * _bucket_bytes(job) if parallel.tensor * parallel.pipeline * parallel.expert > 1 else 0
-    # An adapter is merged in float32, a fused weight at a time.
+    # An adapter is merged into one fused weight at a time. In 16 bits, float32 copies of a piece of it lie beside that.
     widest = max(2 * job.policy.mlp_size, job.policy.hidden_size) * job.policy.hidden_size // parallel.tensor
-    return assembled + widest * (8 + job.itemsize) * bool(job.config.lora.rank)
+    merging = widest * job.itemsize + 20 * min(widest, MERGED_AT_A_TIME) * (job.itemsize == 2)
+    return assembled + merging * bool(job.config.lora.rank)
 
 
 def _bucket_bytes(job: Job) -> int:

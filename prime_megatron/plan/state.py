@@ -28,19 +28,32 @@ def trained_count(model: PlannedModel) -> int:
 
 def state_bytes(job: Job, model: PlannedModel, stage: int) -> dict[Part, int]:
     """For the fullest rank of a pipeline stage."""
-    layout = job.layout(model)
-    buckets, frozen = _parameters(model, layout, stage)
+    buckets, frozen = _parameters(model, job.layout(model), stage)
     if not model.trainable:
         return {"weights": (sum(each.size for each in buckets) + frozen) * job.itemsize, "gradients": 0, "optimizer": 0}
-    buffer = owned = 0
-    for size, aligned_size, ranks_in_a_copy in buckets:
-        replicas = job.training_ranks // (layout.pipeline * ranks_in_a_copy)
-        padded = round_up(aligned_size, math.lcm(replicas, BUCKET_ALIGNMENT))
-        buffer += padded
-        owned += min(padded // replicas, size)
+    buffers = buffer_sizes(job, model, stage)
+    buffer, owned = sum(each.size for each in buffers), sum(each.owned for each in buffers)
     # Two moments, and a master copy unless the weights are float32 themselves.
     copies = 2 if job.dtype == "float32" else 3
     return {"weights": (buffer + frozen) * job.itemsize, "gradients": 4 * buffer, "optimizer": 4 * copies * owned}
+
+
+class Buffer(NamedTuple):
+    """One of Megatron's flat buffers of trained parameters, in elements."""
+
+    size: int
+    owned: int
+    """The part whose optimizer state this rank has."""
+    replicas: int
+
+
+def buffer_sizes(job: Job, model: PlannedModel, stage: int) -> list[Buffer]:
+    layout, buffers = job.layout(model), []
+    for size, aligned_size, ranks_in_a_copy in _parameters(model, layout, stage)[0]:
+        replicas = job.training_ranks // (layout.pipeline * ranks_in_a_copy)
+        padded = round_up(aligned_size, math.lcm(replicas, BUCKET_ALIGNMENT))
+        buffers.append(Buffer(padded, min(padded // replicas, size), replicas))
+    return buffers
 
 
 class _Bucket(NamedTuple):

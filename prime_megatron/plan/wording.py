@@ -6,19 +6,31 @@ from dataclasses import astuple
 
 from prime_megatron.config import Config
 from prime_megatron.plan.activations import Pass
-from prime_megatron.plan.alternatives import MAX_SUGGESTED_RANKS, Settings, alternatives, larger_job
+from prime_megatron.plan.alternatives import MAX_SUGGESTED_RANKS, alternatives, larger_job
+from prime_megatron.plan.assumptions import Assumptions
+from prime_megatron.plan.duration_wording import describe_duration
 from prime_megatron.plan.engines import engine_memory
 from prime_megatron.plan.job import GIB, Job
-from prime_megatron.plan.memory import NAMES, offloaded_bytes, peak_bytes, peaks, shortfall
+from prime_megatron.plan.memory import (
+    NAMES,
+    background_save_bytes,
+    checkpoint_bytes,
+    offloaded_bytes,
+    peak_bytes,
+    peaks,
+    shortfall,
+)
+from prime_megatron.plan.phrases import as_overrides, counted
 from prime_megatron.plan.state import parameter_count, trained_count
 
 COLUMNS = ("weights", "gradients", "optimizer", "activations", "KV cache", "total")
+RECOMPUTED = {"nothing": "", "mlp": "; the MLPs' activations are recomputed", "layer": "; activations are recomputed"}
 # Every rank holds the step's token ids, log-probs, rewards and advantages.
 HOST_BYTES_PER_TOKEN = 40
 CARRIED_BYTES_PER_TOKEN = 16  # an id and a log-prob, twice while a step replaces them
 
 
-def describe(job: Job) -> Iterator[str]:
+def describe(job: Job, assumed: Assumptions) -> Iterator[str]:
     config, device = job.config, job.device
     hardware = f"{job.ranks} × {device.name} ({device.total_bytes / GIB:.4g} GiB)"
     yield f"{config.algorithm.title} on {config.model.path}, in {job.dtype}, on {hardware}"
@@ -29,6 +41,7 @@ def describe(job: Job) -> Iterator[str]:
         yield f"Does not fit: {problem}."
         yield from advice(job)
     else:
+        yield from (*describe_duration(job, assumed), "")
         peak = peak_bytes(job)
         yield f"Fits: the peak is {peak / GIB:.1f} GiB, and {device.usable_bytes / GIB:.1f} GiB of a GPU are usable."
 
@@ -38,14 +51,14 @@ def advice(job: Job) -> Iterator[str]:
         return
     if found := alternatives(job):
         yield "Each of these lines of overrides fits, the likely fastest first:"
-        yield from (f"  {_overrides(settings)}" for settings in found)
+        yield from (f"  {as_overrides(settings)}" for settings in found)
     elif not job.device.is_gpu:
         yield "No layout fits in this memory. Use fewer ranks on a machine, a smaller model or shorter responses."
     elif larger := larger_job(job):
         ranks, settings = larger
         per_node = math.gcd(ranks, job.config.cluster.gpus_per_node)
-        yield f"No layout fits on {_count(job.ranks, 'GPU')}. This does, on {ranks}:"
-        yield f"  {_overrides({'cluster.nodes': ranks // per_node, 'cluster.gpus_per_node': per_node} | settings)}"
+        yield f"No layout fits on {counted(job.ranks, 'GPU')}. This does, on {ranks}:"
+        yield f"  {as_overrides({'cluster.nodes': ranks // per_node, 'cluster.gpus_per_node': per_node} | settings)}"
     else:
         yield (
             f"No layout fits on up to {max(job.ranks, MAX_SUGGESTED_RANKS):,} such GPUs. "
@@ -56,10 +69,10 @@ def advice(job: Job) -> Iterator[str]:
 def _step(config: Config) -> Iterator[str]:
     data, n = config.data, config.rollout.n
     prompts, responses = data.prompts_per_step, data.prompts_per_step * n
-    yield f"Trains on {_count(prompts, 'prompt')} with {n} responses each: {responses:,} responses."
+    yield f"Trains on {counted(prompts, 'prompt')} with {n} responses each: {responses:,} responses."
     if config.algorithm.filter != "none":
         drawn = config.algorithm.max_prompts_drawn(prompts)
-        yield f"Draws up to {_count(drawn, 'prompt')} ({drawn * n:,} responses) to find those that pass the filter."
+        yield f"Draws up to {counted(drawn, 'prompt')} ({drawn * n:,} responses) to find those that pass the filter."
     yield (
         f"Has up to {responses * data.max_response_length:,} response tokens ({data.max_response_length:,} each), "
         f"and {responses * config.max_length:,} with the prompts ({data.max_prompt_length:,} each)."
@@ -68,7 +81,7 @@ def _step(config: Config) -> Iterator[str]:
         turns, environment = config.rollout.max_turns, config.rollout.environment
         yield f"A response has up to {turns:,} turns. The replies of {environment} count among its tokens."
     if staleness := config.rollout.max_staleness:
-        carried, age = _count(staleness * prompts, "group"), _count(staleness, "step")
+        carried, age = counted(staleness * prompts, "group"), counted(staleness, "step")
         yield f"Carries up to {carried} into the next step, and trains on tokens up to {age} old."
     learners = {"policy": config.actor.prompts_per_update}
     if config.reward_model_kind == "implicit" and config.reward_model.update != "none":
@@ -77,12 +90,12 @@ def _step(config: Config) -> Iterator[str]:
         size = min(setting or prompts, prompts)
         updates = math.ceil(prompts / size) * (config.actor if name == "policy" else config.reward_model).epochs
         times = "once, on" if updates == 1 else f"{updates:,} times, each on"
-        rest = f"; the last on {_count(prompts % size, 'prompt')}" if prompts % size else ""
-        yield f"Updates the {name} {times} {_count(size, 'prompt')} ({size * n:,} responses){rest}."
+        rest = f"; the last on {counted(prompts % size, 'prompt')}" if prompts % size else ""
+        yield f"Updates the {name} {times} {counted(size, 'prompt')} ({size * n:,} responses){rest}."
     if config.run.total_steps:
-        yield f"The run has {_count(config.run.total_steps, 'step')}."
+        yield f"The run has {counted(config.run.total_steps, 'step')}."
     else:
-        yield f"The run has {_count(config.run.total_epochs or 1, 'epoch')}; prompts that are filtered out count."
+        yield f"The run has {counted(config.run.total_epochs or 1, 'epoch')}; prompts that are filtered out count."
 
 
 def _layout(job: Job) -> Iterator[str]:
@@ -105,21 +118,20 @@ def _layout(job: Job) -> Iterator[str]:
     prompts, budget = config.data.prompts_per_step, config.actor.max_tokens_per_micro_batch
     pack = Pass(job, job.models[0], 0, min(config.actor.prompts_per_update or prompts, prompts)).pack_tokens
     why = f" (one longest sequence, which exceeds the budget of {budget:,})" if pack > budget else ""
-    recomputed = "; activations are recomputed" if config.model.recompute_activations else ""
-    yield f"Micro-batches: up to {pack:,} tokens{why}{recomputed}."
+    yield f"Micro-batches: up to {pack:,} tokens{why}{RECOMPUTED[job.recomputes]}."
     if job.engine == "vllm":
-        tokens = engine_memory(job).cached_tokens
+        tokens, in_fp8 = engine_memory(job).cached_tokens, " in FP8" if rollout.kv_cache_dtype == "fp8" else ""
         yield (
-            f"Rollout: {_count(job.engine_ranks // rollout.tensor_parallel, 'vLLM engine')} of "
-            f"{_count(rollout.tensor_parallel, 'GPU')}, each caching {tokens:,} tokens "
-            f"({_count(tokens // config.max_length, 'longest sequence')})."
+            f"Rollout: {counted(job.engines, 'vLLM engine')} of "
+            f"{counted(rollout.tensor_parallel, 'GPU')}, each caching {tokens:,} tokens{in_fp8} "
+            f"({counted(tokens // config.max_length, 'longest sequence')})."
         )
     else:
-        where = _count(rollout.ranks, "GPU") if rollout.ranks else "every GPU"
+        where = counted(rollout.ranks, "GPU") if rollout.ranks else "every GPU"
         yield f"Rollout: the embedded engine on {where}, up to {rollout.max_sequences:,} responses at a time."
     if rollout.ranks:
         turns = "at the same time" if rollout.max_staleness else "in turns, since rollout.max_staleness is 0"
-        yield f"{_count(rollout.ranks, 'GPU')} for generating and {job.training_ranks:,} for training work {turns}."
+        yield f"{counted(rollout.ranks, 'GPU')} for generating and {job.training_ranks:,} for training work {turns}."
 
 
 def _memory(job: Job) -> Iterator[str]:
@@ -134,25 +146,22 @@ def _memory(job: Job) -> Iterator[str]:
     replayed = job.policy.layers * job.policy.experts_per_token * config.rollout.router_replay
     token_bytes += 2 * replayed * (1 + config.rollout.max_staleness)  # in the groups, and in the batch
     yield ""
-    yield f"Host memory on a node of {_count(on_node, 'GPU')}"
+    yield f"Host memory on a node of {counted(on_node, 'GPU')}"
     pinned = f"{on_node * offloaded:.1f} GiB ({offloaded:.1f} for each GPU), and up to twice that once pinned"
     yield f"  Offload: {pinned if offloaded else 'none'}."
     yield f"  The step's responses: up to about {on_node * tokens * token_bytes / GIB:.1f} GiB."
+    if saving := background_save_bytes(job) * min(on_node, job.training_ranks):
+        yield f"  While a checkpoint is written: {saving / GIB:.1f} GiB, or none with checkpoint.in_background=false."
 
 
 def _disk(job: Job) -> Iterator[str]:
-    config = job.config.checkpoint
-    size = sum(12 * trained_count(model) for model in job.models if model.trainable) / GIB
+    config, size = job.config.checkpoint, checkpoint_bytes(job) / GIB
+    keeps_best = config.keep_best and bool(job.config.data.val_files)
+    kept = f"{config.keep} kept, the best one," if keeps_best else f"{config.keep} kept"
+    most = (config.keep + keeps_best + 1) * size
     yield "Disk"
-    most = (config.keep + 1) * size
-    yield f"  A checkpoint: {size:.1f} GiB. With {config.keep} kept and one being written: {most:.1f} GiB."
+    yield f"  A checkpoint: {size:.1f} GiB. With {kept} and one being written: {most:.1f} GiB."
     if config.keep_every_steps:
         yield f"  One more stays for every {config.keep_every_steps:,} steps."
-
-
-def _overrides(settings: Settings) -> str:
-    return " ".join(f"{key}={str(value).lower()}" for key, value in settings.items())
-
-
-def _count(number: float, noun: str) -> str:
-    return f"{number:,.10g} {noun}{'s' * (number != 1)}"
+    export = parameter_count(job.policy) * job.itemsize / GIB
+    yield f"  The policy's export: {export:.1f} GiB" + (", and as much again for best_model/." if keeps_best else ".")

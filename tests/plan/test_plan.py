@@ -13,6 +13,7 @@ from prime_megatron.kernels.choice import Kernels
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.plan import memory_warning
 from prime_megatron.plan.activations import Pass
+from prime_megatron.plan.engines import engine_memory
 from prime_megatron.plan.job import GIB, USABLE_SHARE, Device, Job, PlannedModel, gpu_named
 from prime_megatron.plan.memory import offloaded_bytes, peak_bytes, peaks
 from prime_megatron.plan.shapes import SHAPES
@@ -190,6 +191,46 @@ def test_vllm_takes_its_share_of_the_gpu():
     assert peaks(job)["rollout"].total == job.device.total_bytes // 2
 
 
+def test_an_fp8_cache_holds_twice_the_tokens_and_vllms_own_sizes_count(capsys):
+    def cached(*overrides):
+        return engine_memory(job_of("prime_7b", *overrides)).cached_tokens
+
+    fp8 = ["rollout.kv_cache_dtype=fp8"]
+    assert cached(*fp8) // 2 == cached()
+    assert f"each caching {cached(*fp8):,} tokens in FP8" in plan(capsys, "prime_7b", *fp8)
+    # 28 layers have keys and values for 4 heads of 128.
+    assert cached(*fp8, f"rollout.vllm_options.kv_cache_memory_bytes={28 * 2 * 4 * 128 * 5000}") == 5000
+    assert cached("rollout.vllm_options={num_gpu_blocks_override: 300, block_size: 32}") == 9600
+
+
+def test_vllm_keeps_its_cache_through_a_sync_on_rollout_ranks():
+    job = job_of("prime_7b", "rollout.ranks=4", "rollout.gpu_memory_utilization=0.85")
+    assert peaks(job)["sync"].kv_cache == peaks(job)["rollout"].kv_cache > 45 * GIB
+    assert peaks(job_of("prime_7b"))["sync"].kv_cache == 0
+
+
+def test_a_background_save_counts_in_host_memory(capsys):
+    # Two models of 7.6 billion parameters, at 12 bytes each, on two nodes.
+    assert "While a checkpoint is written: 85.1 GiB" in plan(capsys, "prime_7b", "cluster.nodes=2")
+    for never in ("checkpoint.in_background=false", "checkpoint={every_steps: 0, every_minutes: 0}"):
+        assert "While a checkpoint" not in plan(capsys, "prime_7b", never)
+    job = cpu_job()
+    size = int((peak_bytes(job) + offloaded_bytes(job) + GIB) / USABLE_SHARE)
+    warning = memory_warning(job.config, 1, size, on_gpu=False, dtype="bfloat16", engine="embedded")
+    assert "in the background" in warning and suggested(warning)[0] == ["checkpoint.in_background=false"]
+
+
+def test_selective_recomputation_lies_between_the_other_two_and_is_suggested_before_full(capsys):
+    kept, selective, full = (
+        peaks(job_of("dapo_32b", f"model.recompute_activations={value}", ranks=128))["policy_update"].activations
+        for value in ("false", "selective", "true")
+    )
+    assert kept > 1.5 * selective > 3 * full
+    assert "the MLPs' activations are recomputed" in plan(capsys, "dapo_32b", "model.recompute_activations=selective")
+    text = plan(capsys, "prime_7b_lora", "--gpu", "37", "offload.reference=true", "rollout.gpu_memory_utilization=0.8")
+    assert ["model.recompute_activations=selective"] in suggested(text)
+
+
 def test_a_long_response_is_a_pack_of_its_own(capsys):
     def activations(budget):
         return peaks(job_of("pure_7b", f"actor.max_tokens_per_micro_batch={budget}"))["policy_update"].activations
@@ -277,7 +318,7 @@ def test_the_avx512_kernels_need_no_probabilities_and_no_gradient_of_a_table():
 
 
 def test_the_warning_follows_the_kernels_that_were_chosen():
-    job = cpu_job()
+    job = cpu_job("checkpoint.in_background=false")
     size = int((peak_bytes(job) + offloaded_bytes(job) - 1) / USABLE_SHARE)
 
     def warning(kernels):
