@@ -10,10 +10,10 @@ from multiprocessing.connection import Connection
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
 
+from prime_megatron.data.chat.thinking import answer_text
 from prime_megatron.data.code_tests import Tests, read_tests
 from prime_megatron.errors import UserError
 from prime_megatron.rewards.math import comparison, extraction
-from prime_megatron.rewards.reply import reply_of
 from prime_megatron.rewards.task import Grade, Task, TimeLimit
 from prime_megatron.support.processes import follow_parent
 
@@ -49,7 +49,7 @@ class _Worker:
                 return Grade(0.0, 0.0, "no_ground_truth")
             if not isinstance(task.ground_truth, str) or len(task.ground_truth) > 100_000:
                 self._allow(TimeLimit(_LOADING_SECONDS))
-            reply, tests = reply_of(task.response, task.thinking_opened), read_tests(task.ground_truth)
+            reply, tests = answer_text(task.response, task.thinking_opened), read_tests(task.ground_truth)
             if tests is None and task.ability != "code":
                 return self._grade_math(reply, task)
             if not tests:
@@ -70,7 +70,7 @@ class _Worker:
         config = self._config
         gold = extraction.gold_answer(task.ground_truth)
         if config.math_answer == "marked":
-            answer = extraction.marked_answer(reply, comparison.is_list(gold))
+            answer = extraction.marked_answer(reply, gold)
         else:
             answer = None if task.truncated else extraction.last_number(reply)
         if answer is None:
@@ -78,11 +78,11 @@ class _Worker:
         right = comparison.compare_plainly(gold, answer)
         if right is None:
             self._allow(TimeLimit(_LOADING_SECONDS))
-            from prime_megatron.rewards.math.equivalence import equivalent
+            from prime_megatron.rewards.math.equivalence import ALGEBRA
 
             _limit_memory()
             self._allow(self._usual)
-            right = equivalent(*comparison.values_to_compare(gold, answer))
+            right = comparison.compare(gold, answer, ALGEBRA)
         return Grade.of(float(right), config.wrong_score, answer=comparison.normal_form(answer))
 
     def _grade_code(self, reply: str, tests: Tests) -> Grade:

@@ -27,7 +27,7 @@ def test_a_box_gives_its_content_whatever_surrounds_it(before, formula, after):
 @given(st.lists(st.tuples(prose, marks, st.integers()), min_size=1, max_size=4), prose)
 def test_the_last_mark_wins_whatever_its_kind(parts, after):
     response = "".join(f"{text} Then " + mark % number for text, mark, number in parts) + after
-    assert marked_answer(response) == str(parts[-1][2])
+    assert normal_form(marked_answer(response)) == str(parts[-1][2])
 
 
 @seeded
@@ -70,10 +70,10 @@ def test_fractions_compare_exactly(one, other):
     ("response", "answer"),
     [
         ("Answer: **42**", "42"),
-        ("So my answer: 42 apples.", "42"),
-        ("Answer: She has $18 left.", "18"),
-        ("**Final Answer**: The final answer is $\\frac12$. I hope it is correct.", "\\frac12"),
-        ("### Answer:\n\\[\nx^2\n\\]", "x^2"),
+        ("So my answer: 42 apples.", "42 apples"),
+        ("Answer: She has $18 left.", "She has $18 left"),
+        ("**Final Answer**: The final answer is $\\frac12$. I hope it is correct.", "The final answer is $\\frac12$"),
+        ("### Answer:\n\\[\nx^2\n\\]", "\\[\nx^2\n\\]"),
         ("Answer: $\\boxed 5$", "5"),
         ("\\boxed{5}\n#### Check\nIt works.", "5"),
         ("\\boxed{5}. To check the answer: put in 3.", "5"),
@@ -101,5 +101,5 @@ def test_forms_of_ground_truth():
 
 
 def test_equal_numbers_share_a_vote():
-    assert len(set(map(normal_form, ["0.5", "1/2", r"\dfrac{2}{4}", r"\frac12", "$ .50$"]))) == 1
+    assert len(set(map(normal_form, ["0.5", "1/2", r"\dfrac{2}{4}", r"\frac12", "$ .50$", "It is 0.5 cm"]))) == 1
     assert normal_form("1 1/2") != normal_form("11/2")

@@ -8,7 +8,7 @@ import pytest
 
 from prime_megatron.rewards import compute_score
 from prime_megatron.rewards.math.comparison import normal_form
-from tests.rewards.support import fenced, require_sandbox
+from tests.rewards.support import boxed, fenced, require_sandbox
 
 FOLDER = os.environ.get("PRIME_MEGATRON_TEST_DATA")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not FOLDER, reason="PRIME_MEGATRON_TEST_DATA is not set")]
@@ -39,6 +39,16 @@ def test_agreement_with_another_grader():
     ]
     print(f"agreed on {sum(agreed)} of {len(agreed)}")
     assert sum(agreed) >= 0.99 * len(agreed)
+
+
+def test_answers_that_are_hard_to_verify():
+    problems = json.loads((Path(FOLDER) / "hardverify_math.json").read_text(encoding="utf-8"))
+    right, wrong = (
+        [row["id"] for row in problems if compute_score("math", boxed(row[column]), row["ground_truth"])["acc"]]
+        for column in ("fn_output", "tn_output")
+    )
+    print(f"{len(right)} right and {len(wrong)} wrong answers of {len(problems)} pass")
+    assert len(right) >= 180 and wrong == [52]  # that row's "wrong" answer is the ground truth in another order
 
 
 @pytest.mark.parametrize("name", ["apps", "leetcode"])

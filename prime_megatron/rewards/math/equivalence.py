@@ -1,16 +1,20 @@
-"""Equivalence of two math answers: math-verify's verdict, less its false accepts. Runs only in a grading process."""
+"""Equivalence of two formulas: math-verify's verdict, unless they provably differ. Runs only in a grading process."""
 
 import logging
 import re
 from dataclasses import replace
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
+from math_verify.grader import is_assignment_relation, is_equation
 
-from prime_megatron.rewards.math.comparison import DECIMAL_PLACES, DECIMAL_TOLERANCE
-from prime_megatron.rewards.math.normalising import CHANGES_VALUE
+from prime_megatron.rewards.math.comparison import Algebra
+from prime_megatron.rewards.math.numbers import DECIMAL_PLACES, is_rounding, last_place
+from prime_megatron.rewards.math.reading import AND, OR
+from prime_megatron.rewards.math.tokens import joined, tokenise
 
 # Its time limits are off, because the pool keeps them, and it would warn of that.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -18,72 +22,112 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 # Its removal of units would also turn 2t, 2ab and "2 \text{ million}" into 2.
 _NORMALIZATION = replace(LatexExtractionConfig().normalization_config, units=False)
 _EXTRACTION = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=_NORMALIZATION)]
-_DIGITS = 30
-_EXACT_TOLERANCE = 1e-25
+_DIGITS = 20
+_MAX_DIGITS = 1000  # to which terms may cancel before their sum is taken for one that may be 0
+_APPROXIMATION = Fraction(1, 20)
 
 _BASE = re.compile(r"\d_\{?(\d+)\}?$")
-_WORDS = re.compile(r"(?<=[\d}])\s*\\(?:text|textrm|mbox|mathrm)\s*\{[^{}]*\}$|(?<=[\d}])(?: [a-zA-Z]{4,})+$")
-_CONNECTIVE = r"\\(?:text|mbox)\s*\{{\s*,?\s*(?:{0})\s*\}}|,?\s(?:{0})\s|\\l(?:{0})\b"
-_AND, _OR = (re.compile(_CONNECTIVE.format(word)) for word in ("and", "or"))
-_INEQUALITY = re.compile(r"[<>]|\\[lg]e(?!ft)")
-_SET_BUILDER = re.compile(r"\\\{\s*[a-zA-Z]\s*(?:\\in\s*\\mathbb\s*\{?R\}?\s*)?(?:\||\\mid|:)(.+)\\\}")
+_SET_BUILDER = re.compile(r"\\\{ ?[a-zA-Z] ?(?:\\in ?\\mathbb\{R\} ?)?(?:\||\\mid|:)(.+)\\\}")
+_LETTER = re.compile(r"\\(?:mathbb|text|begin|end) ?\{[^{}]*\}|\\[a-zA-Z]+|([a-zA-Z])")
+# What the parser misreads, and how it is written for it.
+_REWRITES = [
+    (re.compile(r"(?<![_^\d])(\d+) ?\(|(?<=\d) (?=\d)"), lambda found: rf"{found[1]}\cdot(" if found[1] else "?"),
+    # As programs print numbers. 2e-1 is a formula.
+    (
+        re.compile(r"(?<![\w.])(?=\d+\.|\d+[eE](?:[-+]\d\d|\d))([\d.]+)[eE]([-+]?)0*(\d+)\b"),
+        lambda found: rf"{found[1]}\times 10^{{{found[2]}{found[3]}}}",
+    ),
+    # It takes variables for complex only if an i stands apart, and a real i is unequal to a complex one.
+    (re.compile(r"(?<=\d)i\b"), lambda _: " i"),
+]
 
 
 def equivalent(gold: str, answer: str) -> bool:
-    """Of two normalised answers."""
-    expected, given = _parse(gold), _parse(answer)
+    expected, given = map(_parse, _with_capitals_apart(gold, answer))
     if isinstance(expected, sympy.Set) or isinstance(given, sympy.Set):
         expected, given = (_solution_set(side) if _is_inequality(side) else side for side in (expected, given))
-    if expected is None or given is None:
+    if expected is None or given is None or is_equation(expected) != is_equation(given):
         return False
     if len({base[1] for side in (gold, answer) if (base := _BASE.search(side))}) > 1:  # it ignores the 8 of 52_8
         return False
     # Asked first because it is far quicker than the simplification with which math-verify rejects an answer.
-    if _differ(expected, given) or _parts_differ(expected, given):
+    place = last_place(gold, answer)
+    if (verdict := _compare_values(expected, given, place)) is not None:
+        return verdict
+    if _parts_differ(expected, given, place):
         return False
     return verify(expected, given, float_rounding=DECIMAL_PLACES, allow_set_relation_comp=True, timeout_seconds=None)
 
 
+def is_close(exact: str, rounded: str) -> bool:
+    r"""Say whether `exact \approx rounded` may hold."""
+    measured = _gap(_parse(exact), _parse(rounded))
+    return measured is None or bool(measured[0] <= _APPROXIMATION * measured[1])
+
+
+def states_value(left: str, right: str, is_gold: bool) -> bool:
+    """Say whether `left = right`, whose sides are not equivalent, gives the value of a quantity, as `a + b = 5` does.
+
+    `3 = 11` is false, and `2x = 10` and `x^2 - 1 = 0` are yet to be solved. A ground truth such as `x^2 + y^2 = 1` is
+    the answer as a whole.
+    """
+    quantity, value = _parse(left), _parse(right)
+    if not isinstance(quantity, sympy.Expr):
+        return not isinstance(quantity, sympy.Basic | sympy.MatrixBase) and not left[0].isdigit()
+    variables = quantity.free_symbols
+    if variables == getattr(value, "free_symbols", set()):
+        return quantity.has(sympy.core.function.AppliedUndef)
+    if is_gold:
+        return is_assignment_relation(sympy.Eq(quantity, 0, evaluate=False))
+    if len(variables) == 1 and not quantity.is_Symbol and quantity.is_polynomial():
+        return value != 0 and sympy.degree(quantity.doit(), *variables) > 1
+    return True
+
+
+ALGEBRA = Algebra(equivalent, is_close, states_value)
+
+
+def _with_capitals_apart(*formulas: str) -> list[str]:
+    """The parser takes R for r, which is right only until a formula has both."""
+    letters = [set(_LETTER.findall(formula)) for formula in formulas]
+    capitals = {letter for each in letters for letter in each if letter.isupper() and letter.lower() in each}
+
+    def rename(found: re.Match[str]) -> str:
+        return rf"\hat{{{found[1]}}}" if found[1] in capitals else found[0]
+
+    return [_LETTER.sub(rename, formula) for formula in formulas]
+
+
 @lru_cache(maxsize=4096)
-def _parse(answer: str) -> Any:
-    """The whole answer as a sympy object, or None. It is never searched for something that looks like an answer."""
-    if builder := _SET_BUILDER.fullmatch(answer):
-        return _solutions(builder[1])
-    if _INEQUALITY.search(answer) and (_OR.search(answer) or _AND.search(answer)):
-        return _solutions(answer)
-    answer = _OR.sub(",", _AND.sub(",", answer))
-    if any(CHANGES_VALUE.search(words) for words in _WORDS.findall(answer)):  # it would drop the "million" of 2 million
-        return None
-    # It reads "1 2" and "1(2)" as mixed numbers, equal to 3.
-    if re.fullmatch(r"\d+(?: \d+)+", answer):
-        return None
-    answer = re.sub(r"(?<![_^\d])(\d+) ?\(", r"\1\\cdot(", answer)
-    # As programs print numbers. 2e-1 is a formula.
-    answer = re.sub(
-        r"(?<![\w.])(?=\d+\.|\d+[eE](?:[-+]\d\d|\d))([\d.]+)[eE]([-+]?)0*(\d+)\b", r"\1\\times 10^{\2\3}", answer
-    )
-    # It takes variables for complex only if an i stands apart, and a real i is unequal to a complex one.
-    answer = re.sub(r"(?<=\d)i\b", " i", answer)
-    parsed = parse(
-        rf"\boxed{{{answer}}}",
-        _EXTRACTION,
-        fallback_mode="no_fallback",
-        extraction_mode="first_match",
-        parsing_timeout=None,
-    )
+def _parse(formula: str) -> Any:
+    """Return the whole formula as a sympy object, or as math-verify's text for it if it cannot be parsed."""
+    if builder := _SET_BUILDER.fullmatch(formula):
+        signs = {"or": OR, "and": AND, ",": AND}
+        return _solutions(
+            joined([each._replace(text=signs.get(each.text, each.text)) for each in tokenise(builder[1])])
+        )
+    if OR in formula or AND in formula:
+        return _solutions(formula)
+    for pattern, rewrite in _REWRITES:
+        formula = pattern.sub(rewrite, formula)
+    parsed = parse(rf"\boxed{{{formula}}}", _EXTRACTION, extraction_mode="first_match", parsing_timeout=None)
     return parsed[0] if parsed else None
 
 
 def _solutions(condition: str) -> Any:
-    """The set of the values that satisfy inequalities or equations joined by "or" and "and"."""
-    alternatives = [[_solution_set(_parse(part.strip())) for part in _AND.split(each)] for each in _OR.split(condition)]
+    """Return the set of the values that satisfy inequalities or equations joined by "or" and "and"."""
+    relations = [[_parse(part.strip()) for part in each.split(AND)] for each in condition.split(OR)]
+    alternatives = [list(map(_solution_set, each)) for each in relations]
     if any(part is None for parts in alternatives for part in parts):
+        return None
+    if len({str(symbol) for each in relations for relation in each for symbol in relation.free_symbols}) > 1:
         return None
     return sympy.Union(*(sympy.Intersection(*parts) for parts in alternatives))
 
 
 def _is_inequality(value: Any) -> bool:
-    return isinstance(value, sympy.logic.boolalg.Boolean) and value.has(sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge)
+    kinds = sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge, sympy.Ne
+    return isinstance(value, sympy.logic.boolalg.Boolean) and value.has(*kinds)
 
 
 def _solution_set(relation: Any) -> Any:
@@ -96,29 +140,41 @@ def _solution_set(relation: Any) -> Any:
         return None
 
 
-def _is_scalar(value: Any) -> bool:
-    """A formula with one value. math-verify has rules of its own for words (a lone symbol) and for percentages."""
-    if not isinstance(value, sympy.Expr) or value.is_Matrix or value.is_Symbol:
-        return False
-    return not value.has(sympy.UnevaluatedExpr)
-
-
-def _differ(expected: Any, given: Any) -> bool:
-    """Whether two formulas provably differ, in proportion to their size, at a point. False when in doubt."""
-    if not (_is_scalar(expected) and _is_scalar(given)) or expected == given:
-        return False
-    symbols = sorted(expected.free_symbols | given.free_symbols, key=str)
-    point = {symbol: sympy.Rational(37 + 11 * index * index, 53) for index, symbol in enumerate(symbols)}
-    tolerance = DECIMAL_TOLERANCE if expected.has(sympy.Float) or given.has(sympy.Float) else _EXACT_TOLERANCE
+def _gap(expected: Any, given: Any) -> tuple[Any, Any] | None:
+    """Return how far apart two formulas are at a point, and the first one's size there. None when in doubt."""
+    if not all(isinstance(side, sympy.Expr) and not side.is_Matrix for side in (expected, given)):
+        return None
+    names = sorted({str(symbol) for symbol in expected.free_symbols | given.free_symbols})
+    point = {
+        symbol: sympy.Rational(37 + 11 * names.index(str(symbol)) ** 2, 53)
+        for symbol in expected.free_symbols | given.free_symbols
+    }
+    point |= {
+        decimal: sympy.Rational(str(decimal)) for side in (expected, given) for decimal in side.atoms(sympy.Float)
+    }
     try:
-        first, second = (side.xreplace(point).evalf(_DIGITS, strict=True) for side in (expected, given))
-        return bool(abs(first - second) > tolerance * abs(first))
+        first, second = (side.xreplace(point).doit() for side in (expected, given))
+        # Equal terms cancel exactly, so that 3 + 7^-80 is told from 3. Rounding noise changes with the precision.
+        limit = _MAX_DIGITS // 10 if names else _MAX_DIGITS  # a factorial of a fraction is slow to compute
+        gap, finer = (abs((first - second).evalf(n, maxn=limit, strict=True)) for n in (_DIGITS, 2 * _DIGITS))
+        size = abs(first.evalf(_DIGITS))
+        return (finer, size) if size.is_finite and finer.is_finite and abs(gap - finer) <= finer / 10**10 else None
     except Exception:  # noqa: BLE001 - sympy raises errors of every kind on formulas that have no numeric value
+        return None
+
+
+def _compare_values(expected: Any, given: Any, place: Fraction) -> bool | None:
+    """Say whether two formulas are equal, where their values at a point settle it."""
+    measured = _gap(expected, given)
+    if measured is None:
+        return None
+    if measured[0] and not is_rounding(*measured, place):
         return False
+    return None if expected.free_symbols or given.free_symbols else True
 
 
 def _constants(value: Any) -> list[Any]:
-    """The numbers of a tuple, set, interval or matrix, and those that a variable is equated or compared with."""
+    """Return the numbers of a tuple, set, interval or matrix, and those that a variable is equated or compared with."""
     if isinstance(value, sympy.MatrixBase):
         parts = list(value)
     elif isinstance(value, sympy.Tuple | sympy.Set | sympy.And | sympy.Or):
@@ -130,14 +186,12 @@ def _constants(value: Any) -> list[Any]:
     return [constant for part in parts for constant in _constants(part)]
 
 
-def _parts_differ(expected: Any, given: Any) -> bool:
-    """math-verify compares the parts of a compound answer with the same absolute tolerance as whole ones."""
+def _parts_differ(expected: Any, given: Any, place: Fraction) -> bool:
+    """math-verify compares the numbers inside a compound formula with an absolute tolerance."""
     ours, theirs = _constants(expected), _constants(given)
     if len(ours) != len(theirs):
         return False
-    if isinstance(expected, sympy.Tuple | sympy.MatrixBase) and type(expected) is type(given):
-        return any(map(_differ, ours, theirs))
-    return any(all(_differ(one, other) for other in theirs) for one in ours)
+    return any(all(_compare_values(one, other, place) is False for other in theirs) for one in ours)
 
 
 # The parser builds its tables on first use, which belongs to start-up and not to the first answer's time limit.

@@ -1,104 +1,100 @@
-"""One spelling for the ways in which an answer can be written. Both sides of a comparison pass through it."""
+"""One spelling for the symbols of an answer. Both sides of a comparison pass through it."""
+
+# ruff: noqa: SIM905 - lists of words are easier to read as text
 
 import re
 import unicodedata
-from collections.abc import Callable
 from fractions import Fraction
-from functools import lru_cache
-from typing import Any
 
-CHANGES_VALUE = re.compile(
-    r"\b(?:not|or|than|least|most|maybe|perhaps|plus|minus|negative|half|twice|squared|cubed|root|sqrt|factorial"
-    r"|log|ln|sin|cos|tan|pi|[ap]\.?m|(?:dozen|hundred|thousand|[mb]illion|trillion)(?:th)?s?"
-    r"|(?:thir|four|fif|six|seven|eigh|nin|ten)(?:d|th)s)\b",
-    re.IGNORECASE,
-)
-"""Words next to a number that cannot be dropped as its unit, or as the sentence around it."""
+from prime_megatron.data.boxes import box_content
 
 _SYMBOLS = str.maketrans(
     {"−": "-", "–": "-", "⁄": "/", "°": r"^\circ ", "∅": r"\emptyset ", "∞": r"\infty ", "π": r"\pi ", "θ": r"\theta "}
     | {"×": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ", "÷": r"\div ", "±": r"\pm ", "∪": r"\cup ", "∩": r"\cap "}
     | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "∈": r"\in ", "ℝ": r"\mathbb{R}", "℃": r"^\circ C", "℉": r"^\circ F"}
+    | {"ℤ": r"\mathbb{Z}", "ℕ": r"\mathbb{N}", "≈": r"\approx ", "∀": r"\forall ", "√": r"\sqrt ", "∛": r"\sqrt[3]"}
+    | {"’": "'", "、": ",", "。": ".", "或": " or ", "和": " and ", "✅": "", "✓": "", "✔": "", "\ufe0f": ""}
+    | {part: r"\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", part).split("⁄")) for part in "¼½¾⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"}
 )
-_TEXT = r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox)\s*"
-_TEXT_COMMAND = re.compile(rf"{_TEXT}\{{([^{{}}]*)\}}")
-_Rules = list[tuple[str, str | Callable[[Any], str]]]
-_UNICODE_RULES: _Rules = [
-    (r"[⁺⁻⁰¹²³⁴-⁹]+", lambda power: f"^{{{unicodedata.normalize('NFKC', power[0])}}}"),
-    (r"[¼-¾⅐-⅞]", lambda part: r"\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", part[0]).split("⁄"))),
-    (
-        r"([√∛])\s*(?:\(([^()]*)\)|([\d.]*\d|\w))?",
-        lambda root: r"\sqrt" + "[3]" * (root[1] == "∛") + (f"{{{root[2] or root[3]}}}" if root.lastindex > 1 else ""),
-    ),
-]
-# In order: a later rule relies on the earlier ones.
-_RULES: _Rules = [
-    (r",\\!\s*|\{,\}", ","),
-    (r"\\[dtc]frac", r"\\frac"),
-    (r"\\varnothing|\\\{\s*\\\}", r"\\emptyset"),
-    (r"(?<!\\)\\[!,;: ]|~|\\q?quad(?![a-zA-Z])", lambda space: "" if space[0] in (r"\!", r"\,") else " "),
-    (r"\\(?:left|right|displaystyle|pounds|euro|yen|text(?:dollar|euro|sterling))(?![a-zA-Z])|\\?\$", ""),
-    (rf"(?:\^\s*(?:\{{\s*\\circ\s*\}}|\\circ)|\\degree)(?:\s*(?:[CF]|{_TEXT}\{{\s*[CF]\s*\}})(?=\s*(?:$|,)))?", ""),
-    (rf"{_TEXT}\{{\s*\}}", " "),
-    (rf"(?<=\d)\s*(?:{_TEXT}\{{\s*(?:percent|\\?%)\s*\}}|percent\b|\\?%)", r"\\%"),
-    # The number leaves the text, so that the rest is a unit like any other.
-    (
-        rf"{_TEXT}\{{\s*(-?[\d.,/:]*\d(?:\\%)?)\s*([^{{}}\d]*)\}}",
-        lambda text: text[1] + (rf"\text{{ {text[2]}}}" if text[2] else ""),
-    ),
-    (r"(?<![\d.^_/])(\d+) (\d+)/(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),
-    (
-        r"(?<![\d.])(\d{0,30})\.(\d{0,30})\\(?:overline|bar)\s*(?:\{(\d{1,30})\}|(\d))",
-        lambda digits: _repeating(*digits.groups("")),
-    ),
-]
-_UNIT = re.compile(
-    rf"(?<=[^\s,=({{])\s*{_TEXT}\{{(?![ei]\}})((?:[^{{}}\d]|\^\{{?\d\}}?)*)\}}(?:\^\{{?\d\}}?)?(?=\s*(?:$|,))"
-    r"|(?<=[\d}])((?: (?:[a-zA-Z]{4,}|[ckm]m|kg|ft|in|sq|per|mph|as))+)(?:\^\{?\d\}?)?(?=\s*(?:$|,))"
+_SIZES = [rf"\{size}{side}" for size in ("big", "Big", "bigg", "Bigg") for side in ("", "l", "r", "m")]
+_SPELLINGS = (
+    dict.fromkeys([*_SIZES, *r"\left \right \middle \displaystyle \textstyle \limits \! \,".split()], "")
+    | dict.fromkeys(r"\$ \pounds \euro \yen \textdollar \texteuro \textsterling \rm \bf".split(), " ")
+    | dict.fromkeys([*r"$ \( \) \[ \] ~ \; \: \quad \qquad".split(), "\\ "], " ")
+    | dict.fromkeys(r"\textbf \textrm \textit \textnormal \textsf \mathrm \mathbf \mathit \mbox".split(), r"\text")
+    | dict.fromkeys(r"\dfrac \tfrac \cfrac".split(), r"\frac")
+    | dict.fromkeys(r"\dbinom \tbinom".split(), r"\binom")
+    | dict.fromkeys(r"\leq \leqslant <=".split(), r"\le ")
+    | dict.fromkeys(r"\geq \geqslant >=".split(), r"\ge ")
+    | dict.fromkeys(r"\ldots \cdots".split(), r"\dots")
+    | {"==": "=", r"\neq": r"\ne", " != ": r" \ne ", r"\lt": "<", r"\gt": ">", r"\varnothing": r"\emptyset", "%": r"\%"}
+    | {r"\lbrace": r"\{", r"\rbrace": r"\}", r"\degree": r"^\circ", r"\textdegree": r"^\circ", r"\boldsymbol": r"\text"}
+    | {r"\lor": " or ", r"\vee": " or ", r"\land": " and ", r"\wedge": " and ", r"\forall": " for all "}
 )
-_CLOCK = re.compile(r"(\d{1,2}(?::\d\d)?) ?([ap])\.? ?m\.?", re.IGNORECASE)
-_CHOICE = re.compile(r"(?:\(([A-E])\)|([A-E])[.)])(?:$| +(.+))|([A-E])")
-_COMPILED = [[(re.compile(pattern), result) for pattern, result in rules] for rules in (_UNICODE_RULES, _RULES)]
+_ARGUMENTS = {r"\frac": 2, r"\binom": 2, r"\sqrt": 1, r"\mathbb": 1, r"\pmod": 1}
+
+_COMMAND = re.compile(r"\\[a-zA-Z]+|\\.|[<>=]=| != |[$~%]")
+_POWER = re.compile(r"[⁺⁻⁰¹²³⁴-⁹]+")
+_THOUSANDS = re.compile(r"(?<=\d)(?:,\\! ?|\{,\})(?=\d{3}(?!\d))")
+_MIXED_NUMBER = re.compile(r"(?<![\d.^_/])(\d+) (\d+)/(\d+)(?![\d.])")
+_REPEATING = re.compile(r"(?<![\d.])(\d{0,30})\.(\d{0,30})\\(?:overline|bar) ?(?:\{(\d{1,30})\}|(\d))")
 
 
-@lru_cache(maxsize=4096)
 def normalise(answer: str) -> str:
-    """LaTeX without what changes only the looks: spacing, currency, degrees, units, a closing full stop."""
-    if answer.isascii() and answer.removeprefix("-").isdigit():
-        return answer
+    """Return the answer as LaTeX without what changes only its looks: delimiters, sizes, spacing and currency."""
     if not answer.isascii():
-        for pattern, result in _COMPILED[0]:
-            answer = pattern.sub(result, answer)
+        answer = _POWER.sub(lambda power: f"^{{{unicodedata.normalize('NFKC', power[0])}}}", answer)
         answer = unicodedata.normalize("NFKC", answer.translate(_SYMBOLS))
-        answer = "".join(c for c in answer if c == "$" or unicodedata.category(c) != "Sc")
-    answer = " ".join(answer.split())
-    for pattern, result in _COMPILED[1]:
-        answer = pattern.sub(result, answer)
-    answer = " ".join(answer.split()).removesuffix(".").strip()
-    words = without_text_commands(answer)
-    if clock := _CLOCK.fullmatch(words):
-        return f"{clock[1] if ':' in clock[1] else clock[1] + ':00'}{clock[2].lower()}m"
-    if _CHOICE.fullmatch(words):  # the letter's value is no unit
-        return words
-    return _UNIT.sub(lambda unit: unit[0] if CHANGES_VALUE.search(unit[1] or unit[2] or "") else "", answer).strip()
+        answer = "".join(" " if unicodedata.category(c) == "Sc" and c != "$" else c for c in answer)
+    answer = _THOUSANDS.sub("", " ".join(answer.split())).replace("{,}", ",")
+    if r"\begin" not in answer:  # text that was escaped twice
+        answer = answer.replace("\\\\", "\\")
+    answer = " ".join(_COMMAND.sub(_respelt, answer).split())
+    answer = _MIXED_NUMBER.sub(r"\1\\frac{\2}{\3}", _with_braces(answer))
+    return _REPEATING.sub(_as_fraction, answer).removesuffix(".").strip()
 
 
-def without_text_commands(answer: str) -> str:
-    return " ".join(_TEXT_COMMAND.sub(r" \1 ", answer).split())
+def _respelt(command: re.Match[str]) -> str:
+    spelling = _SPELLINGS.get(command[0], command[0])
+    if not spelling and command.string[command.end() : command.end() + 1].isalpha():
+        return " "  # \pi\,r is not \pir
+    return spelling
 
 
-def split_choice(answer: str) -> tuple[str | None, str | None]:
-    """A normalised answer's letter and value: `(C) 12` has both, `C` only a letter, and `12` only a value."""
-    choice = _CHOICE.fullmatch(answer)
-    value = choice and choice[3]
-    if not choice or (
-        value and (re.search(r"\b[A-E](?:\)|\. )|^(?:and|,|/)|[,;] ?\(?[A-E]$", value) or " or " in f" {value}")
-    ):
-        return None, answer
-    return choice[1] or choice[2] or choice[4], value and normalise(value)
+def _with_braces(answer: str) -> str:
+    r"""Put braces around bare arguments, as in `\frac\pi7`, which the parser misreads."""
+    for command in reversed(list(_COMMAND.finditer(answer))):
+        at = command.end()
+        if command[0] == r"\sqrt" and answer.startswith("[", at):
+            at = answer.find("]", at) + 1 or at
+        for _ in range(_ARGUMENTS.get(command[0], 0)):
+            rest = answer[at:].lstrip()
+            if rest.startswith("{"):
+                length = box_content(rest, 0)[1]
+                argument = rest[:length]
+            else:
+                length = _bare_length(rest, command[0])
+                argument = f"{{{rest[:length]}}}"
+            answer = answer[:at] + argument + rest[length:]
+            at += len(argument)
+    return answer
 
 
-def _repeating(whole: str, fixed: str, group: str, digit: str) -> str:
-    repeated = group or digit
+def _bare_length(text: str, command: str) -> int:
+    """Return the length of the argument that starts `text`. Nobody who writes √12 or √(x+1) means one character."""
+    if inner := _COMMAND.match(text):
+        end = inner.end()
+        for _ in range(_ARGUMENTS.get(inner[0], 0)):
+            end = box_content(text, end)[1]
+        return end
+    if command not in (r"\sqrt", r"\pmod"):
+        return 1
+    if text.startswith("("):
+        return box_content(text.replace("(", "{").replace(")", "}"), 0)[1]
+    return len(text) - len(text.lstrip("0123456789.")) or 1
+
+
+def _as_fraction(decimal: re.Match[str]) -> str:
+    whole, fixed, repeated = decimal[1], decimal[2], decimal[3] or decimal[4]
     value = (int(whole + fixed or 0) + Fraction(int(repeated), 10 ** len(repeated) - 1)) / 10 ** len(fixed)
     return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
