@@ -109,7 +109,7 @@ class Demonstrations:
         return [printable(note) for note in notes]
 
     def earlier_fingerprints(self) -> list[str]:
-        places = (locate(self._starts, position) for position in np.flatnonzero(self._fact("key")))
+        places = (locate(self._starts, int(position)) for position in np.flatnonzero(self._fact("key")))
         return earlier_fingerprints.of_demonstrations((self._tables[part].row(at) for part, at in places), self._config)
 
     def _fact(self, name: str) -> np.ndarray:

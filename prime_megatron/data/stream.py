@@ -88,7 +88,8 @@ class PromptStream:
 
     def unseen_notes(self) -> list[str]:
         """Say which parts of the prompts the chat template leaves out, going by a sample of the rows."""
-        rows, kinds = self._rows_to_check(), {}
+        rows = self._rows_to_check()
+        kinds: dict[object, tuple[int, Problem]] = {}
         for index in rows[:: 1 + len(rows) // _SAMPLED_ROWS]:
             problem, _ = self._dataset.problem(index)
             roles = frozenset((each["role"], "tool_calls" in each) for each in messages_for(problem, self._config))

@@ -2,9 +2,6 @@
 
 import re
 
-from prime_megatron.data.chat.thinking import answer_text as reply_of  # noqa: F401
-from prime_megatron.data.chat.thinking import opens_thinking  # noqa: F401
-
 _ANSWER_TAGS = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
 
 

@@ -187,7 +187,7 @@ def _read_call(call: Any, is_padded: bool) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f"a tool call needs a `name` and `arguments`, and this is {preview(call)}")
-    arguments = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
+    arguments: Any = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
     if isinstance(arguments, str):  # OpenAI's form, which a template would quote again
         arguments = parse_nested(arguments)
     elif is_padded:
