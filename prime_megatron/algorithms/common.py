@@ -34,6 +34,12 @@ def by_group(values: Tensor, n: int) -> Tensor:
     return values.reshape(-1, n)
 
 
+def mixed_groups(values: Tensor, n: int) -> Tensor:
+    """[groups]: whether a group's rows differ in their `values`."""
+    groups = by_group(values, n)
+    return (groups != groups[:, :1]).any(1)
+
+
 def whiten(values: Tensor, mask: Tensor | None = None) -> Tensor:
     """Zero mean and unit Bessel-corrected variance over the valid entries, of any shape."""
     valid = values if mask is None else values[mask.bool()]

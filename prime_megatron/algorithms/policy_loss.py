@@ -68,7 +68,7 @@ def cispo(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Te
 LOSSES = {"vanilla": vanilla, "gspo": gspo, "cispo": cispo}
 
 
-def importance_weights(old_log_probs: Tensor, rollout_log_probs: Tensor, cap: float) -> Tensor:
+def importance_weights(old_log_probs: Tensor, rollout_log_probs: Tensor, cap: float | Tensor) -> Tensor:
     """Truncated importance sampling: the trainer's probability over the engine's."""
     return (old_log_probs - rollout_log_probs).exp().clamp(max=cap).detach()
 

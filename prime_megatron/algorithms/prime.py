@@ -28,6 +28,12 @@ def peak_return(rewards: Tensor, response_mask: Tensor) -> Tensor:
     return compute_return(rewards, response_mask).abs().max()
 
 
+def noise_share(q: Tensor, rounding_variance: float) -> float:
+    """The share of the variance of `q`, [tokens], that the rounding of two forward passes accounts for."""
+    variance = q.var(correction=0).item()
+    return rounding_variance / variance if variance > rounding_variance else 1.0
+
+
 def dpo_targets(q_sums: Tensor, acc: Tensor, n: int) -> tuple[Tensor, Tensor]:
     """[rows] each: whether a response is pushed up (+1) or down (-1), and the mean Q that it is compared with."""
     q_sums, acc = by_group(q_sums.detach(), n), by_group(acc.float(), n)

@@ -19,11 +19,12 @@ class AlgorithmConfig(Section):
     """Another estimator for the outcome, beside the recipe's process rewards; or your own function, which replaces
     the recipe's advantages. null: the recipe's."""
     outcome: Literal["acc", "score"] | None = None
-    """Which of a grade's two numbers the advantage takes. null: `acc` under `prime`, `pure` and `rloo`;
-    `score` under the others, and for your own advantages. Filters and PRIME's reward model always read `acc`."""
+    """Which of a grade's two numbers the advantage takes. null: `score`, unless your own recipe says otherwise.
+    The `accuracy` filter and PRIME's reward model always read `acc`."""
     filter: Annotated[str, or_own("none", "accuracy", "mixed")] = "none"
     """Which groups to train on. `accuracy` (PRIME): mean accuracy within the bounds, filled up with failing groups.
-    `mixed` (DAPO): accuracies not all equal, not filled up. Nor are the groups that your own function keeps."""
+    `mixed` (DAPO): accuracies (or, without any, scores) not all equal, not filled up. Nor are the groups that your
+    own function keeps."""
     oversample_factor: float = Field(default=4.0, ge=1, le=1000)
     """A step draws at most this many times `data.prompts_per_step` prompts to satisfy the filter."""
     accuracy_lower_bound: float = Field(default=0.2, ge=0, le=1)
@@ -88,8 +89,9 @@ class ActorConfig(OptimizerConfig):
     """The dual clip: the highest ratio that counts where the advantage is negative."""
     cispo_ratio_cap: float = Field(default=5.0, ge=1)
     """CISPO: the highest ratio that weighs a token."""
-    tis_imp_ratio_cap: float = -1.0
-    """Above 0, weigh tokens by the trainer-to-engine probability ratio, capped here."""
+    tis_imp_ratio_cap: float | None = None
+    """Weigh tokens by the trainer-to-engine probability ratio, capped here. 0 or less: no weights. null: 2 with vLLM
+    in bfloat16 or with an FP8 KV cache, unless top-p or top-k hide its probabilities."""
     entropy_coef: float = 0.0
     """The weight of the entropy bonus."""
     skip_zero_advantages: bool = False

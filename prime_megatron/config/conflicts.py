@@ -20,14 +20,24 @@ def conflicts(config: Config) -> Iterator[str]:
         )
     if rollout.ignore_eos and algorithm.overlong_filtering:
         yield "rollout.ignore_eos truncates every response, and algorithm.overlong_filtering would leave them all out"
-    if config.actor.tis_imp_ratio_cap > 0 and (rollout.top_p < 1 or rollout.top_k):
+    cap, truncates = config.actor.tis_imp_ratio_cap, rollout.top_p < 1 or bool(rollout.top_k)
+    if (
+        rollout.kv_cache_dtype == "fp8"
+        and rollout.engine != "embedded"
+        and (truncates or (cap is not None and cap <= 0))
+    ):
+        yield (
+            "rollout.kv_cache_dtype=fp8 samples from a slightly different model than the one that is trained, which "
+            "needs importance weights: leave actor.tis_imp_ratio_cap, rollout.top_p and rollout.top_k unset"
+        )
+    if cap is not None and cap > 0 and truncates:
         yield (
             "actor.tis_imp_ratio_cap needs rollout.top_p: 1 and no rollout.top_k: "
             "they make the engine's probabilities incomparable with the trainer's"
         )
     if config.actor.skip_zero_advantages and (term := _loss_without_advantages(config)):
         yield f"actor.skip_zero_advantages would lose the gradient of {term}; set it to false"
-    if rollout.stale_cap and (rollout.top_p < 1 or rollout.top_k):
+    if rollout.stale_cap and truncates:
         yield (
             "rollout.max_staleness weighs stale tokens by the engine's probabilities, which rollout.top_p and "
             "rollout.top_k make incomparable with the trainer's. Drop those, or set rollout.stale_ratio_cap: null"

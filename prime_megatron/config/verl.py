@@ -95,6 +95,8 @@ def our_key(key: str, known: list[str]) -> str | None:
     key = key.lstrip("+")  # Hydra's mark of an added key
     if (same := key.removeprefix("actor_rollout_ref.")) in known:
         return same
+    if key.endswith(".engine_kwargs.vllm.kv_cache_dtype"):
+        return "rollout.kv_cache_dtype"
     if ".reward_kwargs." in key or ".engine_kwargs.vllm." in key:
         return "reward.kwargs" if ".reward_kwargs." in key else "rollout.vllm_options"
     return next((ours for theirs, ours in _OURS.items() if f".{key}".endswith(f".{theirs}")), None)

@@ -10,8 +10,6 @@ if TYPE_CHECKING:
 
 
 class Rloo(Recipe):
-    outcome = "acc"
-
     def conflicts(self) -> Iterable[str]:
         if not self.algorithm.reward_gt_coef:
             yield "algorithm.reward_gt_coef is 0, which leaves RLOO no reward"

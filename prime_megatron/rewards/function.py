@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 MAX_COMPONENTS = 256
 _PARAMETERS = ("data_source", "solution_str", "ground_truth", "extra_info")
+# The scores of a plain verifier, with their accuracies. Any other score says nothing about being right.
+_PASS_OR_FAIL = {1.0: 1.0, 0.0: 0.0, -1.0: 0.0}
 
 
 class RewardFunction:
@@ -27,8 +29,8 @@ class RewardFunction:
     def __call__(self, task: Task) -> Grade:
         builtin.follow_run(self._settings, task)
         result = read_result(self._call(task))
-        acc = result.get("acc", min(max(result["score"], 0.0), 1.0))
-        if not 0 <= acc <= 1:
+        acc = result.get("acc", _PASS_OR_FAIL.get(result["score"]))
+        if acc is not None and not 0 <= acc <= 1:
             raise ValueError(f"the reward function returned an acc of {acc}, which is not in [0, 1]")
         answer = result.get("answer", result.get("pred"))  # verl's functions call it pred
         # A function that hands on the result of the built-in compute_score hands on its status too.

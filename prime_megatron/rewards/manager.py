@@ -103,7 +103,7 @@ def _builtin_results(tasks: Sequence[Task]) -> list[dict[str, Any]]:
     results = [grade.as_result() for grade in grades]
     for grade, result in zip(grades, results, strict=True):
         if grade.status != "no_ground_truth":
-            result["score"] = Grade.of(grade.acc, _WRONG_SCORE).score
+            result["score"] = Grade.of(grade.acc or 0.0, _WRONG_SCORE).score
     return results
 
 

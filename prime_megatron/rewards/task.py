@@ -18,7 +18,7 @@ class Task:
     ability: str | None = None
     truncated: bool = False
     thinking_opened: bool = False
-    """Whether the prompt ends inside `<think>`."""
+    """Whether the response starts inside `<think>`."""
 
     @property
     def has_ground_truth(self) -> bool:
@@ -29,8 +29,8 @@ class Task:
 @dataclass(frozen=True)
 class Grade:
     score: float
-    acc: float
-    """In [0, 1]."""
+    acc: float | None
+    """The share of the answer that is right, in [0, 1]. None if a reward function does not say."""
     status: Status
     error: str | None = None
     """Why the grader failed. A time-out without one is the program's own."""

@@ -39,6 +39,7 @@ class Batch:
     lengths: PerRow
     truncated: PerRow
     acc: PerRow
+    """NaN where the reward function gave none. A run that reads it refuses such grades."""
     scores: PerRow
     """What the reward function gave."""
     penalties: PerRow
@@ -53,6 +54,8 @@ class Batch:
     """[tokens, layers * experts per token]: what the engine chose. Rank 0 alone holds them; elsewhere [tokens, 0]."""
     transcripts: list[Transcript] | None = None
     """For each row. None if there is no reply in the batch."""
+    out_of_bounds: PerRow | None = None
+    """Whether the row's group only fills up the step, with an accuracy outside the filter's bounds."""
 
     def without_replies(self, transcripts: list[Transcript]) -> "Batch":
         """From a batch whose rows are these transcripts."""
@@ -135,3 +138,5 @@ class ProcessRewards:
     per_token: PerToken | None = None
     steps: StepRewards | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    signal_share: float = 1.0
+    """The factor by which `per_token` was shrunk, because the rest of it is rounding noise."""

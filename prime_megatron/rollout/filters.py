@@ -8,7 +8,7 @@ from torch import Tensor
 from prime_megatron.config.algorithm import AlgorithmConfig
 from prime_megatron.config.hooks import ARGUMENTS, load_hook
 from prime_megatron.errors import UserError
-from prime_megatron.rollout.groups import Outcome, Verdict
+from prime_megatron.rollout.groups import Outcome, Verdict, accuracies
 from prime_megatron.support.user_code import NamedCall
 
 
@@ -17,8 +17,9 @@ def accuracy(acc: Tensor, truncated: Tensor, config: AlgorithmConfig) -> bool:
     return within and not (config.filter_truncated and truncated.any())
 
 
-def mixed(acc: Tensor) -> bool:
-    return bool((acc != acc[0]).any())
+def mixed(acc: Tensor, scores: Tensor) -> bool:
+    outcomes = scores if acc.isnan().any() else acc
+    return bool((outcomes != outcomes[0]).any())
 
 
 class Filter:
@@ -29,15 +30,18 @@ class Filter:
             self._keep = NamedCall(config.filter, built_in[config.filter], ARGUMENTS[key])  # type: ignore[arg-type]
         else:
             self._keep = load_hook(key, config.filter)
+        self.needs_accuracy = self._name != "mixed" and "acc" in self._keep.names
 
     def __call__(self, outcome: Outcome) -> Verdict:
         """Whether the group passes, or else the reason that the metrics count it under."""
-        accs = [grade.acc for grade in outcome.grades]
+        acc = accuracies(outcome.grades)
+        if self.needs_accuracy and acc.isnan().any():
+            return "passed"  # so that sampling ends, and the trainer refuses the grades on every rank
         if self._name in ("accuracy", "mixed") and all(grade.status == "no_ground_truth" for grade in outcome.grades):
             return "passed"
         given = {
-            "acc": torch.tensor(accs, dtype=torch.float64),
-            "scores": torch.tensor([grade.score for grade in outcome.grades], dtype=torch.float64),
+            "acc": acc.clone(),
+            "scores": torch.tensor(outcome.scores, dtype=torch.float64),
             "lengths": torch.tensor(outcome.lengths),
             "truncated": torch.tensor(outcome.truncated),
         }
@@ -48,4 +52,4 @@ class Filter:
             return "passed"
         if self._name == "accuracy" and self._keep(given | {"truncated": torch.zeros(1)}):
             return "truncated"
-        return "all_wrong" if max(accs) <= 0 else "all_right" if min(accs) >= 1 else "out_of_bounds"
+        return "all_wrong" if acc.max() <= 0 else "all_right" if acc.min() >= 1 else "out_of_bounds"

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from prime_megatron.config.algorithm import AlgorithmConfig
 from prime_megatron.config.reward import OverlongBufferConfig
@@ -45,6 +46,12 @@ class Outcome:
         return cls(
             grades, lengths, truncated, len(replies), sum(replies), sum(bool(r.turns.failure) for r in responses)
         )
+
+    @property
+    def scores(self) -> list[float]:
+        """The scores to train on. A failed grading never beats a real one, whatever the reward function's range."""
+        lowest = min(grade.score for grade in self.grades)
+        return [lowest if grade.error and grade.acc == 0 else grade.score for grade in self.grades]
 
 
 @dataclass(frozen=True)
@@ -93,6 +100,11 @@ def grades_of(groups: Sequence[Group]) -> list[Grade]:
     return [grade for group in groups for grade in group.outcome.grades]
 
 
+def accuracies(grades: Sequence[Grade]) -> Tensor:
+    """The grades' `acc` in float64, with NaN for those that have none."""
+    return torch.tensor([math.nan if grade.acc is None else grade.acc for grade in grades], dtype=torch.float64)
+
+
 def build_batch(groups: Sequence[Group], step: int, buffer: OverlongBufferConfig, limit: int) -> Batch:
     grades, tokens = grades_of(groups), [group.tokens for group in groups if group.tokens]
     lengths = [length for group in groups for length in group.outcome.lengths]
@@ -102,13 +114,16 @@ def build_batch(groups: Sequence[Group], step: int, buffer: OverlongBufferConfig
         n=len(groups[0].outcome.grades),
         lengths=torch.tensor(lengths),
         truncated=torch.tensor([truncated for group in groups for truncated in group.outcome.truncated]),
-        acc=torch.tensor([grade.acc for grade in grades], dtype=torch.float32),
-        scores=torch.tensor([grade.score for grade in grades], dtype=torch.float32),
+        acc=accuracies(grades).float(),
+        scores=torch.tensor([score for group in groups for score in group.outcome.scores], dtype=torch.float32),
         penalties=torch.tensor([overlong_penalty(length, limit, buffer) for length in lengths], dtype=torch.float32),
         tokens=torch.from_numpy(np.concatenate([each.ids for each in tokens])),
         rollout_log_probs=torch.from_numpy(np.concatenate([each.log_probs for each in tokens])),
         ages=torch.from_numpy(np.concatenate([(step - each.versions).astype(np.uint8) for each in tokens])),
         experts=torch.from_numpy(np.concatenate(experts)) if experts else None,
+        out_of_bounds=torch.tensor(
+            [group.verdict == "out_of_bounds" for group in groups for _ in group.outcome.grades]
+        ),
     )
     if not any(group.outcome.replies for group in groups):
         return batch
@@ -116,15 +131,24 @@ def build_batch(groups: Sequence[Group], step: int, buffer: OverlongBufferConfig
 
 
 def accuracy_metrics(prefix: str, groups: Sequence[Group]) -> dict[str, float]:
-    """Overall and for each source, over the responses that have a ground truth."""
-    by_source = defaultdict(list)
+    """The mean `acc`, overall and for each source. It is left out wherever one of the responses has none."""
+    return _mean_by_source(f"{prefix}/acc", groups, lambda grade: grade.acc)
+
+
+def score_metrics(prefix: str, groups: Sequence[Group]) -> dict[str, float]:
+    """The mean score, overall and for each source."""
+    return _mean_by_source(f"{prefix}/score", groups, lambda grade: grade.score)
+
+
+def _mean_by_source(name: str, groups: Sequence[Group], read: Callable[[Grade], float | None]) -> dict[str, float]:
+    """Responses without a ground truth take no part."""
+    by_name: dict[str, list] = defaultdict(list, {name: []})
     for group in groups:
         for grade in group.outcome.grades:
             if grade.status != "no_ground_truth":
-                by_source[group.prompt.data_source].append(grade.acc)
-    every = [acc for accs in by_source.values() for acc in accs]
-    sources = {f"{prefix}/acc/{source}": fmean(accs) for source, accs in sorted(by_source.items())}
-    return {f"{prefix}/acc": fmean(every) if every else math.nan} | sources
+                by_name[name].append(read(grade))
+                by_name[f"{name}/{group.prompt.data_source}"].append(read(grade))
+    return {key: fmean(values) if values else math.nan for key, values in sorted(by_name.items()) if None not in values}
 
 
 def component_metrics(prefix: str, groups: Sequence[Group]) -> dict[str, float]:

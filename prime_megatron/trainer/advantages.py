@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from prime_megatron.algorithms import kl_penalty
-from prime_megatron.algorithms.common import whiten
+from prime_megatron.algorithms.common import mixed_groups, whiten
 from prime_megatron.config import Config
 from prime_megatron.config.hooks import OUTCOME_PARTS, advantages_of, load_hook
 from prime_megatron.data.steps import transcript_steps
@@ -31,6 +31,10 @@ class Advantages:
         elif name:
             self._function = load_hook("algorithm.advantage", name)
 
+    @property
+    def needs_accuracy(self) -> bool:
+        return self._outcome == "acc" or "acc" in self._function.names
+
     def __call__(self, batch: Batch, process: ProcessRewards, step: int) -> Tensor:
         """[tokens]. The same on every rank, even from a function that draws random numbers."""
         with torch.random.fork_rng(devices=[]):
@@ -40,12 +44,14 @@ class Advantages:
     def _compute(self, batch: Batch, process: ProcessRewards) -> Tensor:
         kl = self._kl_rewards(batch)
         outcomes = batch.acc if self._outcome == "acc" else batch.scores
+        whitened = getattr(self._function.function, "whitened", None)  # None unless it is `groupwise`
+        if whitened is not None and not _tells_responses_apart(outcomes + batch.penalties, process, batch.n):
+            return torch.zeros_like(kl)  # Normalising would turn the KL term or the baseline's noise into full updates.
         scores = outcomes + batch.penalties + batch.row_sums(kl)
         per_row = {"scores": scores, "acc": batch.acc, "outcomes": outcomes, "penalties": batch.penalties}
         per_token = {"process_rewards": process.per_token, "kl_rewards": kl}
         if "separators" in self._function.names:
             per_token |= self._step_marks(batch, process)
-        whitened = getattr(self._function.function, "whitened", None)  # None unless it is `groupwise`
         if whitened is None and process.per_token is None:
             per_token["process_rewards"] = torch.zeros_like(kl)
 
@@ -58,7 +64,9 @@ class Advantages:
         if not whitened:
             return advantages
         separators = per_token.get("separators")
-        return whiten(advantages, None if separators is None else ~separators)
+        advantages = whiten(advantages, None if separators is None else ~separators)
+        # With no outcome beside them, the whitening has scaled shrunken process rewards back to full size.
+        return advantages if self._recipe.outcome_weight else process.signal_share * advantages
 
     def _of_part(self, given: dict, mask: Tensor) -> Tensor:
         if self._estimator is None:
@@ -90,3 +98,8 @@ class Advantages:
             listed = row_mask(torch.tensor([len(each.ends) for each in steps]))
             step_ends = step_ends.masked_scatter(step_ends, scored.mask[:, : listed.shape[1]][listed])
         return {"step_ends": step_ends, "separators": separators}
+
+
+def _tells_responses_apart(outcomes: Tensor, process: ProcessRewards, n: int) -> bool:
+    has_process_rewards = process.per_token is not None and bool(process.per_token.any())
+    return has_process_rewards or bool(mixed_groups(outcomes, n).any())

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean
 
 import torch
@@ -17,7 +17,7 @@ from prime_megatron.config.unused import unused_key_warnings
 from prime_megatron.distributed.roles import Link
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import device_bytes, first_ranks_first, require_agreement
-from prime_megatron.errors import RunError
+from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.files import dtype_name
 from prime_megatron.plan import context_warnings, memory_warning
@@ -26,7 +26,15 @@ from prime_megatron.rewards.task import Grade
 from prime_megatron.rollout.batch import ProcessRewards, StepRewards
 from prime_megatron.rollout.carry import Carry
 from prime_megatron.rollout.engines import choose_engine
-from prime_megatron.rollout.groups import Group, accuracy_metrics, component_metrics, grades_of, turn_metrics
+from prime_megatron.rollout.filters import Filter
+from prime_megatron.rollout.groups import (
+    Group,
+    accuracy_metrics,
+    component_metrics,
+    grades_of,
+    score_metrics,
+    turn_metrics,
+)
 from prime_megatron.rollout.source import Generation, RolloutSource
 from prime_megatron.trainer import loop
 from prime_megatron.trainer.advantages import Advantages
@@ -38,13 +46,14 @@ from prime_megatron.trainer.progress import Progress
 from prime_megatron.trainer.rollout_ranks import RemoteGeneration, dismiss, serve, split_roles
 from prime_megatron.trainer.samples import sampled_groups
 from prime_megatron.trainer.sampling import environment_notes
+from prime_megatron.trainer.watchdog import Watchdog
+from prime_megatron.workers.engine_gap import MAX_LOGPROB_GAP as MAX_LOGPROB_GAP
+from prime_megatron.workers.engine_gap import EngineGap
 from prime_megatron.workers.implicit_reward import ImplicitRewardWorker
 from prime_megatron.workers.language import LanguageWorker, Lora, Metrics, Scoring, TeacherWorker
 from prime_megatron.workers.policy import PolicyWorker
 from prime_megatron.workers.process_reward import ProcessRewardModelWorker
 from prime_megatron.workers.step_rewards import StepFunctionWorker, credit_temperature
-
-MAX_LOGPROB_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 RewardWorker = ImplicitRewardWorker | ProcessRewardModelWorker | StepFunctionWorker | TeacherWorker
 
@@ -91,8 +100,9 @@ class RlTrainer(Trainer):
         scoring = Scoring(runtime, context.offloader, budget, config.rollout.temperature)
         self.reference = LanguageWorker("reference", folder, scoring) if config.shares_reference("policy") else None
         limit, lora = config.data.max_response_length, self._lora("policy", config.model.path)
+        gap = EngineGap.of(config.rollout, choose_engine(config.rollout.engine, runtime.mesh.device), runtime.dtype)
         self.policy = PolicyWorker(
-            folder, scoring, config.actor, config.algorithm, limit, config.rollout.stale_cap, lora
+            folder, scoring, config.actor, config.algorithm, limit, config.rollout.stale_cap, lora, gap
         )
         if config.needs_reference and not self.reference:
             self.reference = LanguageWorker("reference", folder, scoring)
@@ -104,14 +114,16 @@ class RlTrainer(Trainer):
         }
         self.learners = {name: learner for name, learner in learners.items() if learner}
 
-        self._gap_checked, self._failures = False, FailureWarnings()
-        self._watches_scores = bool(config.reward.function) and not config.algorithm.outcome and config.outcome == "acc"
+        self._watchdog, self._failures = Watchdog(config, gap, runtime.dtype), FailureWarnings()
+        self._has_accuracy = True
 
     def step(self, step: int, position: int, total_steps: float) -> StepResult:
         config, log = self.config, self.context.log
         rollout = self.source.begin_step(step, position)
         grades = grades_of(rollout.groups)
-        for warning in filter(None, (rollout.warning, self._failures.warning(grades), self._ignored_score(grades))):
+        self._require_accuracy(grades)
+        metrics = self._without_false_accuracy(rollout.metrics, grades)
+        for warning in filter(None, (rollout.warning, self._failures.warning(grades))):
             log.warn(step, warning)
 
         batch, process = rollout.batch, ProcessRewards()
@@ -123,32 +135,47 @@ class RlTrainer(Trainer):
             process = self.reward_worker.process_rewards(batch, learning_rate(config.reward_model, step, total_steps))
         advantages = self.advantages(batch, process, step)
         update = self.policy.update(batch, advantages, learning_rate(config.actor, step, total_steps))
-        if "rollout/logprob_gap" in update:
-            self._check_gap(update["rollout/logprob_gap"])
+        is_last, watchdog = step >= total_steps, self._watchdog
+        reason = watchdog.check_gap(update.get("rollout/logprob_gap"))
+        self.stop_reason = reason or watchdog.check_advantages(rollout.groups, advantages, update, is_last, step)
+        if self.stop_reason and is_last:  # the run ends anyway
+            log.warn(step, self.stop_reason)
+            self.stop_reason = None
 
         if count := log.wants_samples(step):
-            log.save_samples(step, sampled_groups(rollout, process, advantages, self.inputs.tokenizer, count))
+            samples = sampled_groups(rollout, process, advantages, self.inputs.tokenizer, count, self._has_accuracy)
+            log.save_samples(step, samples)
         self._dump(step, rollout.groups, rollout.kept, process.steps)
         if process.per_token is not None:
             update["reward/process"] = process.per_token.sum().item() / len(batch.lengths)
         update |= turn_metrics("rollout", rollout.groups) if config.rollout.has_environment else {"rollout/turns": 1.0}
         self.source.end_step()
-        return StepResult(rollout.position, rollout.metrics | process.metrics | update)
+        return StepResult(rollout.position, metrics | process.metrics | update)
 
     def evaluate(self, step: int) -> Metrics:
         if not self.inputs.validation:
             return {}
         groups = self.generation.validate()
-        if warning := self._failures.warning(grades_of(groups)):
+        grades = grades_of(groups)
+        if warning := self._failures.warning(grades):
             self.context.log.warn(step, f"Validation: {warning}")
         self._dump(step, groups)
         lengths = [length for group in groups for length in group.outcome.lengths]
         return (
-            accuracy_metrics("val", groups)
+            self._without_false_accuracy(accuracy_metrics("val", groups), grades)
+            | (score_metrics("val", groups) if self.config.reward.function else {})
             | component_metrics("val/reward", groups)
             | {"val/response_length": fmean(lengths), "val/responses": len(lengths)}
+            | ({"val/overlong_prompts": self._overlong_validation_prompts} if self._overlong_validation_prompts else {})
             | (turn_metrics("val", groups) if self.config.rollout.has_environment else {})
         )
+
+    @cached_property
+    def _overlong_validation_prompts(self) -> int:
+        """How many validation prompts are skipped. For a large set it is estimated from a sample."""
+        assert self.inputs.validation
+        overlong, seen = self.inputs.validation.count_overlong()
+        return round(overlong / seen * len(self.inputs.validation))
 
     def carried(self) -> bytes:
         return self.source.carry.to_bytes() if self.source.carry.draws else b""
@@ -179,7 +206,8 @@ class RlTrainer(Trainer):
             reference = LanguageWorker("reward_reference", own, scoring) if own else self.reference
             assert reference
             lora = self._lora("reward_model", settings.path or config.model.path)
-            return ImplicitRewardWorker(folder, scoring, settings, reference, lora)
+            rounding = self.policy.rounding_variance if scoring.runtime.dtype == torch.bfloat16 else None
+            return ImplicitRewardWorker(folder, scoring, settings, reference, lora, rounding)
         if kind == "step":
             runtime, budget = scoring.runtime, scoring.budget.max_tokens
             if settings.parallel:
@@ -192,30 +220,29 @@ class RlTrainer(Trainer):
             return StepFunctionWorker(str(settings.function), temperature, tokenizer, self.context.heartbeat.beat)
         return TeacherWorker("reward_model", folder, scoring) if kind == "teacher" else None
 
-    def _ignored_score(self, grades: list[Grade]) -> str | None:
-        differing = next((each for each in grades if each.score != each.acc and not each.error), None)
-        if not self._watches_scores or not differing:
-            return None
-        self._watches_scores = False
-        return (
-            f"reward.function gave a score of {differing.score:g} with an acc of {differing.acc:g}, and "
-            f"{self.config.algorithm.name} trains on acc. Set algorithm.outcome=score to train on the score, or "
-            "algorithm.outcome=acc to keep this."
-        )
-
-    def _check_gap(self, gap: float) -> None:
-        """On a process's first step with fresh tokens: two implementations of one model have to agree."""
-        rollout = self.config.rollout
-        limit = self.config.kernels.max_logprob_gap or MAX_LOGPROB_GAP[self.context.runtime.dtype]
-        comparable = rollout.top_p == 1 and not rollout.top_k
-        if comparable and not self._gap_checked and gap > limit:
-            raise RunError(
-                f"The engine's log-probs differ from the trainer's by {gap:.2g} on average, above the limit of "
-                f"{limit:g} (kernels.max_logprob_gap), so they do not compute the same model. To find the faulty path, "
-                "turn off one at a time: rollout.engine=embedded, kernels.layers=local, kernels.attention=torch, "
-                "kernels.products=torch, kernels.elementwise=torch, kernels.log_probs=torch, kernels.decoding=torch."
+    def _require_accuracy(self, grades: list[Grade]) -> None:
+        """Refuse grades without an `acc` if a part of the run reads it."""
+        config = self.config
+        readers = {
+            "PRIME's reward model": config.reward_model_kind == "implicit" and config.reward_model.update != "none",
+            f"algorithm.filter ({config.algorithm.filter})": Filter(config.algorithm).needs_accuracy,
+            "the advantage (see algorithm.outcome)": self.advantages.needs_accuracy,
+        }
+        without = next((grade for grade in grades if grade.acc is None), None)
+        if without and any(readers.values()):
+            raise UserError(
+                f"reward.function gave a score of {without.score:g} and no `acc`, but whether a response is right is "
+                f"needed by {' and '.join(name for name, reads in readers.items() if reads)}. Return "
+                '{"score": ..., "acc": ...} with an acc in [0, 1], or choose an algorithm.name that needs only scores: '
+                "grpo, rloo, dapo or pure."
             )
-        self._gap_checked = True
+
+    def _without_false_accuracy(self, metrics: Metrics, grades: list[Grade]) -> Metrics:
+        """Once a reward function has shown that it is no plain verifier, its scores of 0 and 1 are no accuracy."""
+        self._has_accuracy &= all(grade.acc is not None for grade in grades)
+        if self._has_accuracy:
+            return metrics
+        return {name: value for name, value in metrics.items() if name.split("/")[1] != "acc"}
 
 
 def _introduce(context: Context, inputs: Inputs, link: Link | None) -> None:
@@ -229,6 +256,12 @@ def _introduce(context: Context, inputs: Inputs, link: Link | None) -> None:
     log.say(f"{config.algorithm.title} on {config.model.path}, with the {engine} engine{where}.", *inputs.notes)
     unused = unused_key_warnings(config, engine, runtime.kernels.layers, inputs.has_code, bool(shape.experts))
     warnings = [*inputs.warnings, *unused]
+    gap = EngineGap.of(config.rollout, engine, runtime.dtype)
+    if gap.is_other_policy and gap.truncation and config.actor.tis_imp_ratio_cap is None:
+        warnings.append(
+            "Under rollout.top_p or rollout.top_k, vLLM does not report the model's own probabilities, so tokens get "
+            "no importance weights. Drop those keys, or set actor.tis_imp_ratio_cap=0 to accept this."
+        )
     if mesh.rank == 0:
         warnings += context_warnings(config)
         ranks, memory, dtype = link.size if link else mesh.size, device_bytes(mesh.device), dtype_name(runtime.dtype)

@@ -14,7 +14,7 @@ MAX_GROUND_TRUTH_CHARACTERS = 1000  # a code task's is all its tests
 
 
 def sampled_groups(
-    rollout: Rollout, process: ProcessRewards, advantages: Tensor, tokenizer: Tokenizer, count: int
+    rollout: Rollout, process: ProcessRewards, advantages: Tensor, tokenizer: Tokenizer, count: int, has_accuracy: bool
 ) -> list[SampledGroup]:
     batch, grades = rollout.batch, grades_of(rollout.kept)
 
@@ -32,7 +32,7 @@ def sampled_groups(
             pieces += tokenizer.pieces(turn)
         return SampledResponse(
             pieces=pieces,
-            acc=batch.acc[row].item(),
+            acc=batch.acc[row].item() if has_accuracy else math.nan,
             score=(batch.scores[row] + batch.penalties[row]).item(),
             truncated=bool(batch.truncated[row]),
             advantages=advantages[tokens].tolist(),

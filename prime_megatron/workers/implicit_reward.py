@@ -1,5 +1,6 @@
 """PRIME's reward model φ, whose log-ratio q to the reference is the process reward."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,11 +8,13 @@ import torch
 from torch import Tensor
 
 from prime_megatron.algorithms import compute_implicit_rewards, compute_rm_loss
-from prime_megatron.algorithms.prime import NORM_EPS, dpo_targets, pair_accuracy, peak_return
+from prime_megatron.algorithms.common import masked, mixed_groups
+from prime_megatron.algorithms.prime import NORM_EPS, dpo_targets, noise_share, pair_accuracy, peak_return
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.model import NextTokens
 from prime_megatron.backend.packing import Pack
 from prime_megatron.config.reward_model import RewardModelConfig
+from prime_megatron.kernels.transfer import to_device
 from prime_megatron.rollout.batch import Batch, ProcessRewards
 from prime_megatron.workers.language import LanguageWorker, Lora, Metrics, Scoring, mean_over_updates, sequences_of
 
@@ -24,21 +27,34 @@ class ImplicitRewardWorker(LanguageWorker):
         config: RewardModelConfig,
         reference: LanguageWorker,
         lora: Lora | None = None,
+        rounding_variance: Callable[[Batch], float] | None = None,
     ) -> None:
+        """`rounding_variance` estimates the noise in a batch's q. It is None where that is too small to matter."""
         super().__init__("reward_model", folder, scoring, None if config.update == "none" else config, lora)
-        self._config, self._reference = config, reference
+        self._config, self._reference, self._rounding_variance = config, reference, rounding_variance
 
     def process_rewards(self, batch: Batch, lr: float) -> ProcessRewards:
         """Also updates φ, before or after it has scored."""
         when = self._config.update
+        rounding = self._rounding_variance(batch) if self._rounding_variance else None
         if self._reference.name != "reference":  # not the one whose log-probs the batch has for the KL term
             batch = replace(batch, ref_log_probs=self._reference.log_probs(batch))
         metrics = self.update(batch, lr) if when == "before" else {}
         q = self.log_ratios(batch)
         if when in ("after", "reverse"):
             metrics = self.update(batch, lr, q_before=q if when == "reverse" else None)
-        metrics["rm/pair_accuracy"] = pair_accuracy(batch.row_sums(q), batch.acc, batch.n).item()
-        return ProcessRewards(implicit_rewards(batch, q, self._config), metrics=metrics)
+        if not batch.acc.isnan().any():
+            metrics["rm/pair_accuracy"] = pair_accuracy(batch.row_sums(q), batch.acc, batch.n).item()
+        metrics["rm/log_ratio"] = q.abs().mean().item()
+        rewards, signal_share = implicit_rewards(batch, q, self._config), 1.0
+        if when != "none":
+            rewarded = rewarded_rows(batch)
+            rewards = masked(rewards, rewarded.repeat_interleave(batch.lengths))
+            metrics["rm/rewarded_fraction"] = rewarded.float().mean().item()
+        if rounding is not None:
+            metrics["rm/noise_share"] = noise_share(q, rounding)
+            signal_share = 1 - metrics["rm/noise_share"]
+        return ProcessRewards(signal_share * rewards, metrics=metrics, signal_share=signal_share)
 
     def log_ratios(self, batch: Batch) -> Tensor:
         """q, [tokens]."""
@@ -64,12 +80,19 @@ class ImplicitRewardWorker(LanguageWorker):
 
         def objective(q_sums: Tensor, rows: list[int] | slice) -> Tensor:
             q, device = q_sums[:, None], q_sums.device  # each row as one token, since only its sum counts
-            targets = dpo and (dpo[0][rows].to(device), dpo[1][rows].to(device))
-            given = q, batch.acc[rows].to(device), torch.ones_like(q), config.beta_train, batch.n, config.loss_type
+            targets = dpo and (to_device(dpo[0][rows], device), to_device(dpo[1][rows], device))
+            given = (
+                q,
+                to_device(batch.acc[rows], device),
+                torch.ones_like(q),
+                config.beta_train,
+                batch.n,
+                config.loss_type,
+            )
             return compute_rm_loss(*given, targets=targets, total_rows=len(batch.lengths))
 
         def pack_loss(outputs: Tensor, pack: Pack) -> Tensor:
-            q = outputs[:, 0] - reference[pack.slots].to(outputs.device)
+            q = outputs[:, 0] - to_device(reference[pack.slots], outputs.device)
             q_sums = torch.stack([row.sum() for row in q.split(pack.read_counts)]) if pack.rows else q
             return objective(q_sums, pack.rows)
 
@@ -77,6 +100,15 @@ class ImplicitRewardWorker(LanguageWorker):
         outputs = learner.backward(sequences_of(batch), self.scoring.budget, wanted, pack_loss)
         loss = objective(batch.row_sums(outputs[:, 0] - reference), slice(None)).item()
         return {"loss": loss, "grad_norm": learner.step(loss, lr)}
+
+
+def rewarded_rows(batch: Batch) -> Tensor:
+    """[rows]: true in the groups whose outcomes can outweigh the errors of a reward model that is still learning.
+
+    In any other group those errors would be the whole advantage, and the whitening would give them full size.
+    """
+    rewarded = mixed_groups(batch.acc, batch.n).repeat_interleave(batch.n)
+    return rewarded if batch.out_of_bounds is None else rewarded & ~batch.out_of_bounds
 
 
 def implicit_rewards(batch: Batch, q: Tensor, config: RewardModelConfig) -> Tensor:

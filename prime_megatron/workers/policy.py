@@ -1,5 +1,6 @@
 """The policy's update."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,10 +17,15 @@ from prime_megatron.backend.packing import Pack, Sequences
 from prime_megatron.config.algorithm import ActorConfig, AlgorithmConfig
 from prime_megatron.config.hooks import ARGUMENTS, load_hook
 from prime_megatron.errors import UserError
+from prime_megatron.kernels.transfer import to_device
 from prime_megatron.rollout.batch import Batch, row_mask
 from prime_megatron.support.user_code import NamedCall
-from prime_megatron.workers.checking import checked_tensor
+from prime_megatron.workers.checking import check_shape, checked_tensor
+from prime_megatron.workers.engine_gap import EngineGap
 from prime_megatron.workers.language import LanguageWorker, Lora, Metrics, Scoring, mean_over_updates, sequences_of
+
+ROUNDING_SAMPLE_TOKENS = 2048
+TYPICAL_BFLOAT16_ROUNDING = 0.04  # the root-mean-square gap of SmolLM2-135M, for where the run's own cannot tell
 
 
 class PolicyWorker(LanguageWorker):
@@ -34,10 +40,14 @@ class PolicyWorker(LanguageWorker):
         max_response_length: int,
         stale_cap: float | None = None,
         lora: Lora | None = None,
+        gap: EngineGap | None = None,
     ) -> None:
         super().__init__("policy", folder, scoring, actor, lora)
         self._actor, self._algorithm, self._max_response_length = actor, algorithm, max_response_length
-        self._stale_cap = stale_cap
+        self._gap, cap = gap or EngineGap(), actor.tis_imp_ratio_cap
+        # The caps of the importance weights. Tokens without one weigh 1.
+        self._fresh_cap = self._gap.default_cap if cap is None else cap if cap > 0 else None
+        self._stale_cap = cap if cap is not None and cap > 0 else stale_cap
         if actor.loss in LOSSES:
             self._loss = NamedCall(actor.loss, partial(LOSSES[actor.loss], config=actor), ARGUMENTS["actor.loss"])
         else:
@@ -53,6 +63,18 @@ class PolicyWorker(LanguageWorker):
             rows[number] = rows[number].new_zeros(len(own), rows[number].shape[1]).index_put((own,), rows[number])
         return replace(sequences_of(batch), experts=[row[1:] for row in rows])
 
+    def rounding_variance(self, batch: Batch) -> float:
+        """Estimate the variance that rounding alone gives the difference of two passes' log-probs of a token.
+
+        The engine and the trainer are two such passes. The trainer's is made here for a few groups, if it is missing.
+        """
+        if not self._gap.is_only_rounding:
+            return TYPICAL_BFLOAT16_ROUNDING**2
+        if batch.old_log_probs is None:
+            batch, _, _ = next(batch.parts(math.ceil(len(batch.prompts) * ROUNDING_SAMPLE_TOKENS / len(batch.tokens))))
+        old = self.log_probs(batch) if batch.old_log_probs is None else batch.old_log_probs
+        return (old - batch.rollout_log_probs)[batch.ages == batch.ages.min()].square().mean().item()
+
     def update(self, batch: Batch, advantages: Tensor, lr: float) -> Metrics:
         parts = list(batch.parts(self._actor.prompts_per_update))
         with self.offloader.phase("policy_update", "policy"):
@@ -62,10 +84,10 @@ class PolicyWorker(LanguageWorker):
         old = log_probs if batch.old_log_probs is None else batch.old_log_probs
         metrics = mean_over_updates("actor", updates) | {"actor/lr": lr, "actor/entropy": entropy.mean().item()}
         if (fresh := batch.ages == 0).any():
-            metrics["rollout/logprob_gap"] = (old - batch.rollout_log_probs)[fresh].abs().mean().item()
-        if self._stale_cap:
-            ratios, cap = self._importance(old, batch, slice(None))
-            metrics["rollout/capped_fraction"] = (ratios >= cap).float().mean().item()
+            metrics["rollout/logprob_gap"] = self._gap.unexplained(old, batch.rollout_log_probs)[fresh].mean().item()
+        if self._fresh_cap or self._stale_cap:
+            ratios, caps = self._importance(old, batch, slice(None))
+            metrics["rollout/capped_fraction"] = (ratios >= caps).float().mean().item()
             metrics["rollout/effective_sample_fraction"] = (ratios.mean() ** 2 / ratios.square().mean()).item()
         if self.model.architecture.experts:
             metrics |= _expert_metrics(torch.stack(loads[: len(parts)]).sum(0), batch)
@@ -85,7 +107,7 @@ class PolicyWorker(LanguageWorker):
             if not pack.rows:
                 return outputs.sum()
             losses, _ = self._token_losses(outputs, batch, advantages, pack.slots, torch.tensor(pack.read_counts))
-            own = weights[pack.slots].to(outputs.device)
+            own = to_device(weights[pack.slots], outputs.device)
             return agg_loss(losses, own, weights=own)
 
         wanted = NextTokens(batch.tokens, self.scoring.temperature, "gradient" if actor.entropy_coef else "value")
@@ -126,40 +148,40 @@ class PolicyWorker(LanguageWorker):
         """Each token's loss, and whether it was clipped. `outputs` are of whole rows, `at` those of the batch."""
         actor, algorithm, device = self._actor, self._algorithm, outputs.device
         log_probs, entropy = outputs.unbind(1)
-        old = log_probs.detach() if batch.old_log_probs is None else batch.old_log_probs[at].to(device)
+        old = log_probs.detach() if batch.old_log_probs is None else to_device(batch.old_log_probs[at], device)
         mask = row_mask(lengths)
         # By index: selecting with a mask would make the host wait for a GPU.
-        places, mask = mask.flatten().nonzero()[:, 0].to(device), mask.to(device)
-        flat = {"log_probs": log_probs, "old_log_probs": old, "advantages": advantages[at].to(device)}
+        places, mask = to_device(mask.flatten().nonzero()[:, 0], device), to_device(mask, device)
+        flat = {"log_probs": log_probs, "old_log_probs": old, "advantages": to_device(advantages[at], device)}
         padded = {name: x.new_zeros(mask.numel()).index_copy(0, places, x).view(mask.shape) for name, x in flat.items()}
         losses = self._loss(padded | {"mask": mask})
         if isinstance(losses, TokenLosses):
             losses, clipped, _ = losses
         else:
             clipped = torch.zeros_like(mask)
-            checked_tensor(self._loss.label, losses, mask, padded["log_probs"], padded["advantages"])
-            if log_probs.requires_grad and not losses.requires_grad:
+            check_shape(self._loss.label, losses, mask)
+            if not log_probs.requires_grad:  # the pass over the whole update, which is on the host
+                checked_tensor(self._loss.label, losses, mask, padded["log_probs"], padded["advantages"])
+            elif not losses.requires_grad:
                 raise UserError(f"{self._loss.label} returned a loss that has no gradient with respect to log_probs")
         losses = losses.flatten()[places]
 
-        if actor.tis_imp_ratio_cap > 0 or self._stale_cap:
+        if self._fresh_cap or self._stale_cap:
             losses = losses * self._importance(old, batch, at)[0]
         if actor.entropy_coef:
             losses = losses - actor.entropy_coef * entropy
         if algorithm.kl_coef and algorithm.kl_in == "loss":
             assert batch.ref_log_probs is not None
             losses = losses + algorithm.kl_coef * kl_penalty(
-                log_probs, batch.ref_log_probs[at].to(device), algorithm.kl_kind
+                log_probs, to_device(batch.ref_log_probs[at], device), algorithm.kl_kind
             )
         return losses, clipped.flatten()[places]
 
-    def _importance(self, old: Tensor, batch: Batch, at: Tensor | slice) -> tuple[Tensor, float]:
-        """The weights and their cap. Without `tis_imp_ratio_cap`, fresh tokens weigh 1."""
-        sampled, cap = batch.rollout_log_probs[at].to(old.device), self._actor.tis_imp_ratio_cap
-        if cap > 0 or not self._stale_cap:
-            return importance_weights(old, sampled, cap), cap
-        stale = batch.ages[at].to(old.device) > 0
-        return importance_weights(old, sampled, self._stale_cap).where(stale, 1.0), self._stale_cap
+    def _importance(self, old: Tensor, batch: Batch, at: Tensor | slice) -> tuple[Tensor, Tensor]:
+        """Each token's importance weight and its cap. A token that is not weighed has 1, and an infinite cap."""
+        caps = torch.where(batch.ages[at] > 0, self._stale_cap or math.inf, self._fresh_cap or math.inf)
+        sampled, caps = to_device(batch.rollout_log_probs[at], old.device), to_device(caps, old.device)
+        return importance_weights(old, sampled, caps).where(caps < math.inf, 1.0), caps
 
 
 def _expert_metrics(load: Tensor, batch: Batch) -> Metrics:

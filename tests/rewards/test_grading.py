@@ -74,7 +74,7 @@ def test_loading_a_library_is_not_charged_to_a_grading(tmp_path):
 @pytest.mark.parametrize(
     ("expression", "grade"),
     [
-        ("0.25", Grade(0.25, 0.25, "graded")),
+        ("0.25", Grade(0.25, None, "graded")),
         ("-1", Grade(-1, 0, "graded")),
         ("numpy.True_", Grade(1, 1, "graded")),
         ("{'score': 3, 'acc': False, 'pred': 7, 'other': open}", Grade(3, 0, "graded", answer="7")),

@@ -58,14 +58,14 @@ class Unknown(Recipe):
     def advantages(self, rewards): ...
 
 def unknown(rewards): ...
-def per_row(scores): return scores
-def infinite(mask): return torch.ones(mask.shape) / 0
+def per_row(scores, process_rewards): return scores
+def infinite(mask, process_rewards): return torch.ones(mask.shape) / 0
 def scalar(log_probs): return log_probs.mean()
 def constant(advantages): return advantages
 def each(acc): return acc > 0
 def too_many(steps): return [0] * (len(steps) + 1)
 def too_high(steps): return [2] * len(steps)
-def raises(): raise KeyError("my mistake")
+def raises(process_rewards): raise KeyError("my mistake")
 """
 TOGETHER = ["algorithm.name=pure", "actor.prompts_per_update=2", "data.val_files=[]"]
 TOGETHER += ["algorithm.advantage=OWN:noisy", "actor.loss=OWN:by_row", "algorithm.filter=OWN:mixed"]

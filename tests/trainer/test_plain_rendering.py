@@ -177,6 +177,10 @@ class Plain:
             peak = max(abs(value) for row in rows for value in suffix_sums(row.process))
             for row in rows:
                 row.process = [value / (peak + 1e-6) for value in row.process]
+        for group in groups:
+            if settings.update != "none" and len({row.acc for row in group}) == 1:
+                for row in group:
+                    row.process = [0] * len(row.ids)
 
     def rloo(self, group):
         outcomes = [row.acc + row.penalty - sum(row.kl) for row in group]

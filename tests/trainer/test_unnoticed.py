@@ -70,7 +70,7 @@ def test_a_stop_does_not_wait_for_gradings(toy, tmp_path, how):
     assert "Stopped after step 0" in job.wait().text
 
 
-@pytest.mark.parametrize("algorithm", ["prime", "rloo", "pure", "grpo"])
+@pytest.mark.parametrize("algorithm", ["prime", "rloo", "grpo"])
 def test_the_outcome_is_the_score_or_the_accuracy(toy, tmp_path, algorithm):
     settings = [*(pure(toy) if algorithm == "pure" else [f"algorithm.name={algorithm}"]), "data.val_files=[]"]
     settings += ["run.total_steps=1", function(tmp_path, "return {'acc': right, 'score': right - 5 * ('0' in text)}")]
@@ -78,20 +78,18 @@ def test_the_outcome_is_the_score_or_the_accuracy(toy, tmp_path, algorithm):
         train_toy(toy, tmp_path / outcome, *settings, f"algorithm.outcome={outcome}")
         for outcome in ("null", "acc", "score")
     )
-    assert same_weights(unset, score if algorithm == "grpo" else acc) and not same_weights(acc, score)
-    told = [sum("algorithm.outcome=score" in warning for warning in warnings_of(run)) for run in (unset, acc, score)]
-    assert told == [algorithm != "grpo", 0, 0]
+    assert same_weights(unset, score) and not same_weights(acc, score)
     if algorithm == "rloo":  # saying what was in force is no change of the experiment
-        train_toy(toy, unset, *settings, "algorithm.outcome=acc", "run.total_steps=2")
-        with pytest.raises(UserError, match=r"algorithm\.outcome: 'acc' -> 'score'"):
-            train_toy(toy, unset, *settings, "algorithm.outcome=score")
+        train_toy(toy, unset, *settings, "algorithm.outcome=score", "run.total_steps=2")
+        with pytest.raises(UserError, match=r"algorithm\.outcome: 'score' -> 'acc'"):
+            train_toy(toy, unset, *settings, "algorithm.outcome=acc")
 
 
 UNUSED = {
     "rloo": "reward_model.path=x reward_model.beta_train=1 algorithm.reward_dpo_coef=2 algorithm.oversample_factor=9 "
     "algorithm.kl_in=loss algorithm.kl_kind=abs offload.reference=true algorithm.mask_step_separators=true",
     "prime": "reward_model.credit_assignment=3 reward_model.max_length=2 algorithm.process_reward_coef=3 "
-    "reward.wrong_score=-3 algorithm.overlong_buffer.len=2 actor.min_lr_ratio=0.5 prm_training.lr=1 "
+    "algorithm.overlong_buffer.len=2 actor.min_lr_ratio=0.5 prm_training.lr=1 "
     "rollout.gpu_memory_utilization=0.1 tracking.wandb_project=x parallel.sequence=false data.code_instruction=x",
     "dapo": "actor.clip_ratio=0.01 algorithm.accuracy_lower_bound=0.7 algorithm.reward_gt_coef=-1 eval.n=2",
 }

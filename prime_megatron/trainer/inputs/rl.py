@@ -12,10 +12,15 @@ from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.turn_format import TurnFormat
 from prime_megatron.distributed.devices import local_world_size
 from prime_megatron.models.hub import fetch_model, fingerprint
-from prime_megatron.recipes import Dapo, Prime
 from prime_megatron.rewards.grading import Grader
+from prime_megatron.runs.checkpoints import Checkpoints
 from prime_megatron.trainer.inputs.identity import Identity
 from prime_megatron.trainer.inputs.models import fetch_checked_model, with_prm_format
+from prime_megatron.trainer.inputs.reward_sources import (
+    check_answers,
+    check_process_rewards_are_read,
+    files_without_answer_column,
+)
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,9 @@ class Inputs:
     @classmethod
     def load(cls, config: Config) -> "Inputs":
         train = Dataset.load(config.data.train_files, config.data)
-        if isinstance(config.recipe, Prime | Dapo) and not config.reward.function:
-            train.require_answers(f"{config.algorithm.title} learns from outcomes")
+        if not Checkpoints(config.run.dir).steps():  # a run that is under way cannot change these settings
+            check_process_rewards_are_read(config)
+            check_answers(config, train)
         validation = Dataset.load(config.data.val_files, config.data) if config.data.val_files else None
         train.hold_out(config.data, validation)
 
@@ -59,6 +65,12 @@ class Inputs:
         warnings: list[str] = []
         if config.reward_model_kind == "step":
             config, warnings = with_prm_format(config, folders["reward_model.path"])
+        if validation and not config.reward.function:
+            warnings += [
+                f"{name} has no column that is recognised as the answer, so it counts in no held-out figure. Name that "
+                "column in data.columns.answer."
+                for name in files_without_answer_column(validation)
+            ]
         return cls(config, warnings, folders, tokenizer, stream, held_out, has_code, notes, identity)
 
 

@@ -1,0 +1,65 @@
+"""Refuses an RL run in which a source of reward could never reach the policy."""
+
+from prime_megatron.config import Config
+from prime_megatron.config.hooks import advantages_of, load_hook
+from prime_megatron.data.dataset import Dataset
+from prime_megatron.errors import UserError
+from prime_megatron.recipes import Dapo, Distill, Prime, Pure
+
+
+def check_answers(config: Config, train: Dataset) -> None:
+    """Refuse data that leaves the built-in verifiers nothing to compare with. Your own function may need no answers."""
+    recipe, why = config.recipe, f"{config.algorithm.title} learns from outcomes"
+    if config.reward.function:
+        return
+    if isinstance(recipe, Pure | Distill):
+        if not config.algorithm.verifiable_reward_coef:
+            return
+        why += " unless algorithm.verifiable_reward_coef is 0"
+    elif "algorithm.name" in config.own_code and recipe.reward_model in ("step", "teacher"):
+        return  # it may learn from that model alone
+    if unread := files_without_answer_column(train):
+        raise UserError(
+            f"{unread[0]} has no column that is recognised as the answer, and {why}. Name that column in "
+            "data.columns.answer. If its prompts are meant to have no answers, give it an empty column `answer`."
+        )
+    if isinstance(recipe, Prime | Dapo):
+        train.require_answers(why)
+    if train.missing_answers == len(train):
+        raise UserError(
+            f"None of the {len(train):,} training rows has an answer (the first: {train.place(0)}), and {why}. "
+            "`prime-megatron data` shows how a file is read, and data.columns.answer names the answers' column."
+        )
+
+
+def files_without_answer_column(dataset: Dataset) -> list[str]:
+    return [
+        file["name"]
+        for file in dataset.files()
+        if file["layouts"] and all("-> no answer" in layout for layout in file["layouts"])
+    ]
+
+
+def check_process_rewards_are_read(config: Config) -> None:
+    """Refuse a run that would train or load a reward model for nothing."""
+    algorithm, settings, kind = config.algorithm, config.reward_model, config.reward_model_kind
+    if not kind:
+        return
+    if "algorithm.advantage" in config.own_code:
+        function = load_hook("algorithm.advantage", str(algorithm.advantage))
+    else:
+        function = advantages_of(config.recipe, f"algorithm.name ({algorithm.name})")
+    instead = "To train on the outcomes alone, set algorithm.name to rloo or grpo."
+    if "process_rewards" not in function.names:
+        raise UserError(
+            f"{algorithm.title} computes process rewards, but {function.label} does not take `process_rewards`, so "
+            f"they would never be read. Add that argument. {instead}"
+        )
+    if getattr(function.function, "__func__", None) is Prime.advantages and not algorithm.reward_dpo_coef:
+        raise UserError(f"algorithm.reward_dpo_coef is 0, so the reward model's rewards would never be read. {instead}")
+    is_the_reference = (settings.path or config.model.path) == (settings.ref_path or config.model.path)
+    if kind == "implicit" and settings.update == "none" and is_the_reference:
+        raise UserError(
+            "reward_model.update is none, and the reward model is its own reference, so its rewards would stay 0. "
+            f"Name a trained one in reward_model.path. {instead}"
+        )
