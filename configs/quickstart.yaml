@@ -1,8 +1,6 @@
 # PRIME on a small chat model and built-in arithmetic word problems: a few minutes on two CPU cores.
 extends: parts/arithmetic.yaml
 run: {dir: runs/quickstart}
-# At temperature 1 the first steps see one or two right answers or none, and then learn from the reward model's noise.
-rollout: {temperature: 0.7}
 algorithm:
   name: prime
   oversample_factor: 3.0
