@@ -5,6 +5,7 @@ from typing import Protocol
 
 from prime_megatron.config.algorithm import AlgorithmConfig
 from prime_megatron.config.data import DataConfig
+from prime_megatron.data.stream import PromptStream
 from prime_megatron.errors import RunError
 from prime_megatron.rollout.batch import Batch
 from prime_megatron.rollout.carry import Carry
@@ -46,9 +47,14 @@ class Rollout:
 
 class RolloutSource:
     def __init__(
-        self, generation: Generation, data: DataConfig, algorithm: AlgorithmConfig, max_staleness: int, epoch_rows: int
+        self,
+        generation: Generation,
+        data: DataConfig,
+        algorithm: AlgorithmConfig,
+        max_staleness: int,
+        stream: PromptStream,
     ) -> None:
-        self._generation, self._data, self._algorithm, self._epoch_rows = generation, data, algorithm, epoch_rows
+        self._generation, self._data, self._algorithm, self._stream = generation, data, algorithm, stream
         self._quota = Quota(data.prompts_per_step, algorithm.max_prompts_drawn(data.prompts_per_step), max_staleness)
         self.carry = Carry(0)
         """The groups that the next step continues. It has none unless `max_staleness` is set."""
@@ -71,9 +77,10 @@ class RolloutSource:
         self._generation.start_ahead(self.carry, step)
 
         batch = build_batch(kept, step, self._algorithm.overlong_buffer, limit)
+        held_out = sum(map(self._stream.is_held_out, range(start, position)))
         metrics = rollout_metrics(groups, self._algorithm, limit) | {
-            "data/epoch": position / self._epoch_rows,
-            "data/overlong_prompts": position - start - len(groups),
+            "data/epoch": position / len(self._stream),
+            "data/overlong_prompts": max(position - start - len(groups) - held_out, 0),
             "rollout/staleness": int(batch.ages.max()),
         }
         if self._quota.slack:

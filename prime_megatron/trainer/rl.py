@@ -93,7 +93,7 @@ class RlTrainer(Trainer):
         self.context, self.config, self.inputs = context, config, inputs
         self.generation = start_generation(lambda: self.policy.model.tensors())
         self.source = RolloutSource(
-            self.generation, config.data, config.algorithm, config.rollout.max_staleness, len(inputs.train)
+            self.generation, config.data, config.algorithm, config.rollout.max_staleness, inputs.train
         )
 
         budget = Budget(config.actor.max_tokens_per_micro_batch)
