@@ -1,14 +1,19 @@
 """The commands that run on every rank: `train`, `sft`, `train-prm`, `eval` and `score`."""
 
+import os
 from argparse import Namespace
 from functools import partial
 from importlib import import_module
 
 from prime_megatron.cli.launcher import launch, ranks_of
 from prime_megatron.cli.preflight import check_before_start, config_for
+from prime_megatron.config import Config
+from prime_megatron.config.commands import has_best_of_n, stated_key_warnings
+from prime_megatron.config.loading import stated_keys
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.supervisor import Supervisor
 from prime_megatron.support.imports import large_imports
+from prime_megatron.support.text import printable
 
 _TRAINERS = {
     "train": ("rl", "train"),
@@ -29,18 +34,29 @@ def main(arguments: Namespace) -> int | None:
         check()
     if launches:
         return launch(ranks, [arguments.command, arguments.config, *arguments.overrides])
+    if checks_at_once:
+        _name_unread_keys(arguments, config)
 
     def command(supervision: Supervision) -> None:
         from prime_megatron.distributed.world import first_ranks_first
 
         if not checks_at_once:  # it may fetch from the hub, which not all ranks should ask
             first_ranks_first(check)
+            _name_unread_keys(arguments, config)
         module, function = _TRAINERS[arguments.command]
         with large_imports():
             trainer = import_module(f"prime_megatron.trainer.{module}")
         result = getattr(trainer, function)(config, supervision)
-        if arguments.command == "eval" and config.reward_model.path and config.eval.n > 1:
+        if arguments.command == "eval" and has_best_of_n(config):
             import_module("prime_megatron.trainer.scoring").add_best_of_n(config, supervision, result)
 
     Supervisor(config.run.stall_timeout_minutes).run(command)
     return None
+
+
+def _name_unread_keys(arguments: Namespace, config: Config) -> None:
+    if os.environ.get("RANK", "0") != "0":
+        return
+    stated = stated_keys(config, arguments.config, arguments.overrides)
+    for warning in stated_key_warnings(config, arguments.command, stated):
+        print(printable(f"Warning: {warning}"), flush=True)

@@ -3,10 +3,11 @@
 import difflib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatch
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from pydantic import ValidationError
@@ -22,6 +23,7 @@ from prime_megatron.recipes import find_recipe
 from prime_megatron.support.resources import resource_folder
 
 MAX_CONFIG_BYTES = 1 << 20
+CONFIG_HEADER = "# Every setting of this run, written at each start.\n"
 # A key with this value changes the defaults of these others.
 IMPLIED_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
     ("reward_model.update", "reverse"): {"reward_model.loss_type": "dpo"},
@@ -45,28 +47,36 @@ def load_config(
     needs_policy: bool = True,
 ) -> Config:
     """Later sources win: the recipe's defaults, the files that the config extends, the config, the overrides."""
-    if isinstance(source, Mapping):
-        values = _extended(_nested(source), Path(), ())
-    else:
-        values = _read(_locate(os.fspath(source), Path()), ())
-    changes = [_nested(overrides)] if isinstance(overrides, Mapping) else map(_parse_override, overrides)
-    values = reduce(_merge, changes, values)
+    values: dict[str, Any] = {}
+    for parts in [*([file.values] for file in _files(source)), _changes(overrides)]:
+        values = reduce(_merge, parts, _without_inherited_greed(values, reduce(_merge, parts, {})))
     values = {key: value for key, value in values.items() if value is not None or key not in Config.model_fields}
     if not needs_policy and not _peek(values, "model", "path"):
-        other = _peek(values, "reward_model", "ref_path") or _peek(values, "reward_model", "path")
+        named = (_peek(values, "reward_model", key) for key in ("ref_path", "path", "function"))
+        other = next(filter(None, named), None)
         values = _merge(values, {"model": {"path": other}}) if other else values
     try:
         config = Config.model_validate(_merge(_merge({"run": {}, "model": {}}, _defaults(values)), values))
     except ValidationError as error:
         raise UserError("\n".join(dict.fromkeys(_explain(error)))) from None
-    if found := list(conflicts(config)):
+    if needs_policy and (found := list(conflicts(config))):  # every conflict is about generating or training
         raise UserError("\n".join(found))
     return config
 
 
+def stated_keys(config: Config, source: str, overrides: Sequence[str]) -> list[str]:
+    """The keys that the user has set: by an override, or in a file of their own to something else than the default."""
+    defaults, values = default_values(config), dict(by_dotted_key(config.model_dump()))
+    is_run_folder = Path(source).expanduser().is_dir()
+    files = [] if is_run_folder else [file.values for file in _files(source) if file.is_users]
+    in_files = {key for file in files for key, _ in by_dotted_key(file)}
+    overridden = {key for change in _changes(overrides) for key, _ in by_dotted_key(change)}
+    return [key for key in values if key in overridden or (key in in_files and values[key] != defaults.get(key))]
+
+
 def dump_config(config: Config) -> str:
     """Every key, but for those of a PRM's format that are unset: they are to follow the PRM."""
-    unset = {"prompt", "step_separator"} - config.reward_model.model_fields_set
+    unset = {"format", "prompt", "step_separator"} - config.reward_model.model_fields_set
     return write_yaml(config.model_dump(mode="json", exclude={"reward_model": unset}))
 
 
@@ -130,6 +140,11 @@ def by_dotted_key(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield f"{prefix}{key}", value
 
 
+def matching(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    """The keys that fit one of the patterns, such as `actor.clip_ratio*`."""
+    return [key for key in keys if any(fnmatch(key, pattern) for pattern in patterns)]
+
+
 def _locate(name: str, folder: Path) -> Path:
     if (path := folder / Path(name).expanduser()).is_file():
         return path
@@ -138,24 +153,52 @@ def _locate(name: str, folder: Path) -> Path:
     raise UserError(f"{name} is neither a config file nor a preset ({', '.join(presets())})")
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+class _File(NamedTuple):
+    values: dict[str, Any]
+    is_users: bool
+    """False for a preset, and for the config.yaml that a run wrote."""
+
+
+def _files(source: str | os.PathLike[str] | Mapping[str, Any]) -> list[_File]:
+    """The config, after the files that it extends."""
+    if isinstance(source, Mapping):
+        return _extended(_File(_nested(source), True), Path(), ())
+    return _read(_locate(os.fspath(source), Path()), ())
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> list[_File]:
     if path.resolve() in children:
         raise UserError(f"{path} extends itself")
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise UserError(f"{path} is over {MAX_CONFIG_BYTES} bytes, too large for a config")
         with path.open("rb") as file:
+            is_generated = file.peek().startswith(CONFIG_HEADER.encode())
             values = read_yaml(file)
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"cannot read the config {path}: {error}") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold sections such as `run:` and `model:`")
-    return _extended(values, path.parent, (*children, path.resolve()))
+    is_preset = path.resolve().is_relative_to(resource_folder("configs").resolve())
+    return _extended(_File(values, not is_preset and not is_generated), path.parent, (*children, path.resolve()))
 
 
-def _extended(values: dict[str, Any], folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    parent = values.pop("extends", None)
-    return values if parent is None else _merge(_read(_locate(str(parent), folder), children), values)
+def _extended(file: _File, folder: Path, children: tuple[Path, ...]) -> list[_File]:
+    parent = file.values.pop("extends", None)
+    return [file] if parent is None else [*_read(_locate(str(parent), folder), children), file]
+
+
+def _changes(overrides: Sequence[str] | Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [_nested(overrides)] if isinstance(overrides, Mapping) else list(map(_parse_override, overrides))
+
+
+def _without_inherited_greed(inherited: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Drop greedy decoding from the inherited settings if the new ones ask for several samples: all would be alike."""
+    if _peek(new, "eval", "n") in (None, 1, "1") or not isinstance(inherited.get("eval"), dict):
+        return inherited
+    greedy = {"temperature": (0, "0", "0.0"), "top_k": (1, "1")}
+    kept = {key: value for key, value in inherited["eval"].items() if value not in greedy.get(key, ())}
+    return inherited | {"eval": kept}
 
 
 def _parse_override(override: str) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """Keys that are set, and that a `train` run will not use."""
 
-from collections.abc import Iterator
-from fnmatch import fnmatch
+from collections.abc import Iterator, Sequence
 
-from prime_megatron.config.loading import by_dotted_key, default_values
+from prime_megatron.config.loading import by_dotted_key, default_values, matching
 from prime_megatron.config.optimizer import OptimizerConfig
 from prime_megatron.config.schema import Config
 from prime_megatron.recipes.rloo import Rloo
@@ -11,7 +10,7 @@ from prime_megatron.recipes.rloo import Rloo
 _OPTIMIZER = list(OptimizerConfig.model_fields)
 _IMPLICIT_UPDATE = [f"reward_model.{key}" for key in (*_OPTIMIZER, "prompts_per_update", "loss_type", "epochs")]
 _IMPLICIT = [*_IMPLICIT_UPDATE, *(f"reward_model.{key}" for key in ("update", "beta_train", "prime_*", "ref_path"))]
-_PRM_INPUT = ("step_separator", "prompt", "max_length", "max_tokens_per_micro_batch", "micro_batch_size")
+_PRM_INPUT = ("format", "step_separator", "prompt", "max_length", "max_tokens_per_micro_batch", "micro_batch_size")
 _PRM = [*(f"reward_model.{key}" for key in _PRM_INPUT), "reward_model.parallel*", "kernels.step_weights"]
 _CREDIT = ["reward_model.credit_assignment", "algorithm.return_method", "algorithm.gamma"]
 _STEP_ADVANTAGE = [f"algorithm.{key}" for key in ("verifiable_reward_coef", "mask_step_separators", "gamma")]
@@ -23,37 +22,37 @@ _ENVIRONMENT = [f"rollout.{key}" for key in ("tool_format", "*reply_*", "environ
 
 
 def unused_key_warnings(
-    config: Config, engine: str, layers: str | None = None, has_code: bool = True, has_experts: bool = True
+    config: Config,
+    engine: str,
+    layers: str | None = None,
+    has_code: bool = True,
+    has_experts: bool = True,
+    only: Sequence[str] = ("*",),
 ) -> list[str]:
-    """The last three are known only once a run starts."""
+    """Name the keys among `only` that are set in vain. Layers, code and experts are known only once a run starts."""
     defaults = default_values(config)
     values = by_dotted_key(config.model_dump())
-    changed = [key for key, value in values if key not in defaults or value != defaults[key]]
+    changed = matching((key for key, value in values if key not in defaults or value != defaults[key]), only)
     warnings = []
     for reason, patterns in _unused(config, engine, layers, has_code, has_experts):
-        if keys := [key for key in changed if any(fnmatch(key, pattern) for pattern in patterns)]:
+        if keys := matching(changed, patterns):
             changed = [key for key in changed if key not in keys]
-            warnings.append(f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect: {reason}.")
+            warnings.append(no_effect(keys, reason))
     return warnings
 
 
+def no_effect(keys: Sequence[str], reason: str) -> str:
+    return f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect: {reason}."
+
+
 def supervised_warnings(config: Config, command: str) -> list[str]:
-    """For `sft` and `train-prm`, which may share a config with `train`: only the keys that look like their own."""
-    defaults, values = default_values(config), dict(by_dotted_key(config.model_dump()))
-    unread = ["prm_training.*", "actor.prompts_per_update", "actor.epochs", "actor.entropy_coef", "actor.skip_*"]
-    if command == "train-prm":
-        unread = [] if config.prm_training.model_fields_set else ["actor.*", "reward_model.lr*"]
-    unread += ["data.weights", "rollout.ranks", "tracking.dump_rollouts", "run.stop_on_collapse", "run.max_idle_steps"]
-    keys = [key for key in defaults if any(fnmatch(key, each) for each in unread) and values[key] != defaults[key]]
-    section = "actor" if command == "sft" else "prm_training"
-    reason = f"`{command}` makes one update a step on plain rows, with the optimizer of `{section}`"
-    return [f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect: {reason}."] if keys else []
+    from prime_megatron.config import commands
+
+    return commands.supervised_warnings(config, command)
 
 
-def is_used(config: Config, key: str, command: str = "train") -> bool:
-    if command != "train":
-        return True
-    return not any(fnmatch(key, each) for _, patterns in _unused(config, "vllm") for each in patterns)
+def is_used(config: Config, key: str) -> bool:
+    return not any(matching([key], patterns) for _, patterns in _unused(config, "vllm"))
 
 
 def _unused(

@@ -29,7 +29,7 @@ def dump_groups(
     def rows(group: Group) -> Iterator[dict]:
         prompt, first = group.prompt, first_rows.get(group.position)
         for sample, (response, grade) in enumerate(zip(group.responses(), group.outcome.grades, strict=True)):
-            scores = steps.scores[first + sample][steps.mask[first + sample]] if steps and first is not None else None
+            scores = _step_scores(steps, first + sample) if steps and first is not None else None
             yield vars(grade) | {
                 "step": step,
                 "row": prompt.row,
@@ -41,7 +41,7 @@ def dump_groups(
                 "response": tokenizer.decode(response.token_ids),
                 "tokens": len(response.token_ids),
                 "truncated": response.truncated,
-                "step_scores": None if scores is None else scores.tolist(),
+                "step_scores": scores,
                 "filter": group.verdict if kept else None,
                 "kept": first is not None,
                 **turn_columns(response, tokenizer, with_turns),
@@ -50,6 +50,13 @@ def dump_groups(
     with open_dump(run_dir, "train" if kept else "val", step, kind) as add:
         for start in range(0, len(groups), GROUPS_AT_A_TIME):
             add([row for group in groups[start : start + GROUPS_AT_A_TIME] for row in rows(group)])
+
+
+def _step_scores(steps: StepRewards, row: int) -> list[float | None]:
+    """One for each of the response's steps: None for a step that the PRM could not read."""
+    count = len(steps.steps[row].ends)
+    pairs = zip(steps.scores[row, :count].tolist(), steps.mask[row, :count].tolist(), strict=True)
+    return [score if was_read else None for score, was_read in pairs]
 
 
 def turn_columns(response: Response, tokenizer: Tokenizer, has_environment: bool) -> dict[str, list[str]]:

@@ -3,16 +3,22 @@
 import json
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from prime_megatron import __version__
 from prime_megatron.config import Config, dump_config
-from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.config.commands import evaluation_warnings
+from prime_megatron.config.loading import CONFIG_HEADER
+from prime_megatron.data.dataset import Dataset
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import choose_dtype, first_ranks_first, gather, join_world
 from prime_megatron.errors import writing
@@ -21,9 +27,9 @@ from prime_megatron.models.files import WeightReader
 from prime_megatron.models.overrides import overridden_folder
 from prime_megatron.models.tensors import tensor_specs
 from prime_megatron.rewards.failures import FailureWarnings
-from prime_megatron.rewards.statistics import print_summary, summarise
-from prime_megatron.rollout.engines import start_engine
-from prime_megatron.rollout.groups import Group, graded_groups, turn_metrics
+from prime_megatron.rewards.statistics import ALL, SourceSummary, print_summary, summarise
+from prime_megatron.rollout.engines import choose_engine, start_engine
+from prime_megatron.rollout.groups import Group, graded_groups, grades_of, turn_metrics
 from prime_megatron.rollout.sampler import Sampler
 from prime_megatron.runs.checkpoints import Damaged, is_checkpoint_model
 from prime_megatron.runs.integrity import find_damage
@@ -42,7 +48,8 @@ def evaluate(config: Config, supervision: Supervision) -> Path:
     source, tokenizer = inputs.folder, inputs.tokenizer
     folder = overridden_folder(source, config.model.config_overrides)
     device, leads = join_world(), dist.get_rank() == 0
-    dtype, (architecture, weights) = choose_dtype(config.model.dtype, device), _read_model(source, folder)
+    dtype = choose_dtype(config.model.dtype, device)
+    architecture, weights = _read_model(source, folder, dtype)
     shown = time.monotonic()
 
     def show_progress(graded: int, total: int) -> None:
@@ -63,8 +70,9 @@ def evaluate(config: Config, supervision: Supervision) -> Path:
             and not is_checkpoint_model(source)
         ):
             notes.append(f"For the model that this run trained, pass model.path={trained}.")
+        unused = evaluation_warnings(config, choose_engine(config.rollout.engine, device), inputs.has_code)
         if leads:
-            print(printable("\n".join(notes)))
+            print(printable("\n".join([*notes, *(f"Warning: {warning}" for warning in unused)])))
         engine = start_engine(
             config.rollout, config.kernels, folder, architecture, device, dtype, config.max_length, config.run.seed
         )
@@ -76,39 +84,88 @@ def evaluate(config: Config, supervision: Supervision) -> Path:
         sampler = Sampler(engine, grader, tokenizer, supervision.heartbeat, lambda: False)
         groups = graded_groups(sample_validation(sampler, config, inputs.prompts, True, show_progress))
         engine.close()
-    return gather(_write(config, groups, tokenizer) if leads else folder)[0]
+    return gather(_write(config, groups, inputs) if leads else folder)[0]
 
 
-def _read_model(folder: Path, overridden: Path) -> tuple[Architecture, Iterator[tuple[str, Tensor]]]:
+def _read_model(
+    folder: Path, overridden: Path, dtype: torch.dtype
+) -> tuple[Architecture, Iterator[tuple[str, Tensor]]]:
     if not is_checkpoint_model(folder):
-        reader = WeightReader(overridden)
+        reader = WeightReader(overridden, dtype=dtype)
         return reader.architecture, ((spec.name, reader.read(spec.name, (slice(None),))) for spec in reader.specs)
     checkpoint, architecture = folder.parent.parent, Architecture.from_folder(overridden)
     if problem := find_damage(checkpoint, [folder.parent / "weights"]):
         raise Damaged(checkpoint, problem)
-    return architecture, read_weights(folder.parent, tensor_specs(architecture))
+    return architecture, read_weights(folder.parent, tensor_specs(architecture), dtype)
 
 
-def _write(config: Config, groups: list[Group], tokenizer: Tokenizer) -> Path:
-    summary = summarise([(group.prompt.data_source, group.outcome.grades) for group in groups])
-    if warning := FailureWarnings().warning([grade for group in groups for grade in group.outcome.grades]):
+def _skipped_prompts(config: Config, inputs: EvalInputs, groups: list[Group]) -> Counter[str]:
+    """How many of each source's prompts are over-long."""
+    stream = inputs.prompts
+    if len(groups) == len(stream) or (len(groups) == config.eval.max_prompts and not stream.count_overlong()[0]):
+        return Counter()
+    usable = Counter(prompt.data_source for _, prompt in stream.sample(None))
+    return Counter(Dataset.load(config.data.val_files, config.data).rows_by_source) - usable
+
+
+def _print_figures(
+    config: Config, groups: list[Group], summary: dict[str, SourceSummary], skipped: Counter[str], prompts: int
+) -> None:
+    """The table, and under it all that a reader has to know of what it rests on."""
+    settings, grades = config.eval, grades_of(groups)
+    if warning := FailureWarnings().warning(grades):
         print(printable(f"Warning: {warning}"))
-    print_summary(summary)
+    is_sample = len(groups) + skipped.total() < prompts
+    print_summary(summary, {} if is_sample else skipped)
+    if skipped:
+        line = f"Warning: {skipped.total():,} of the {prompts:,} prompts are longer than data.max_prompt_length "
+        line += f"({config.data.max_prompt_length:,} tokens). They were skipped, and the figures leave them out."
+        if summary and (accuracy := summary[ALL].accuracy):
+            graded = prompts - skipped.total() if is_sample else summary[ALL].prompts
+            share = accuracy.value * graded / (graded + skipped.total())
+            line += f" With them counted as wrong, avg@{settings.n} is {100 * share:.1f}."
+        print(line)
+    if summary and (ungraded := len(groups) - summary[ALL].prompts):
+        print(f"Warning: {ungraded:,} prompts have no ground truth, and the figures leave them out.")
+    is_greedy = settings.temperature == 0 or settings.top_k == 1
+    how = "greedy" if is_greedy else f"sampled at temperature {settings.temperature:g}"
+    cut = sum(truncated for group in groups for truncated in group.outcome.truncated)
+    print(f"Responses are {how}; {cut:,} of {len(grades):,} were cut off at data.max_response_length.")
+    if is_sample:
+        print(f"The figures are of a sample of {len(groups):,} of the {prompts:,} prompts (eval.max_prompts).")
+    if is_greedy and settings.n > 1:
+        print("Warning: a prompt's greedy responses are all alike, so pass@k tells nothing. Set eval.temperature=1.")
     if config.rollout.has_environment:
         print(f"A response has {turn_metrics('val', groups)['val/turns']:.2f} turns on average.")
-    out = config.run.dir / "eval" / time.strftime("%Y%m%d-%H%M%S")
+
+
+def _new_folder(parent: Path) -> Path:
+    """Named by the time. Evaluations that end in the same second, as in a job array, each get their own."""
+    name = time.strftime("%Y%m%d-%H%M%S")
+    for number in count(1):
+        with suppress(FileExistsError):
+            (folder := parent / (name if number == 1 else f"{name}-{number}")).mkdir()
+            break
+    return folder
+
+
+def _write(config: Config, groups: list[Group], inputs: EvalInputs) -> Path:
+    summary = summarise([(group.prompt.data_source, group.outcome.grades) for group in groups])
+    tokenizer, skipped = inputs.tokenizer, _skipped_prompts(config, inputs, groups)
+    _print_figures(config, groups, summary, skipped, len(inputs.prompts))
+    with writing(parent := config.run.dir / "eval"):
+        parent.mkdir(parents=True, exist_ok=True)
+        out = _new_folder(parent)
     with writing(out):
-        out.mkdir(parents=True, exist_ok=True)
-        (out / "config.yaml").write_text(dump_config(config), encoding="utf-8")
+        (out / "config.yaml").write_text(CONFIG_HEADER + dump_config(config), encoding="utf-8")
         settings = config.eval.model_dump() | {"seed": config.run.seed, "stop": config.rollout.stop}
         settings["max_response_length"] = config.data.max_response_length
         if config.rollout.has_environment:
             settings |= {"environment": config.rollout.environment, "max_turns": config.rollout.max_turns}
         sources = {source: asdict(figures) for source, figures in summary.items()}
+        figures = {"settings": settings, "sources": sources, "skipped_prompts": skipped}
         (out / "summary.json").write_text(
-            json.dumps(
-                {"model": config.model.path, "version": __version__, "settings": settings, "sources": sources}, indent=2
-            )
+            json.dumps({"model": config.model.path, "version": __version__, **figures}, indent=2)
         )
         with (out / "responses.jsonl").open("w") as file:
             for group in groups:
