@@ -19,7 +19,9 @@ from tests.jobs import Job, train, wait_until
 from tests.toy import make_toy, read_metrics
 
 # With one checkpoint kept and one saved at every step, a careless save has the most to destroy.
-SETTINGS = ("run.total_steps=3", "checkpoint.every_steps=1", "checkpoint.keep=1", "actor.warmup_steps=2")
+SETTINGS = ["run.total_steps=3", "checkpoint.every_steps=1", "checkpoint.keep=1", "actor.warmup_steps=2"]
+SETTINGS += ["run.eval_every_steps=1"]
+EXPORTS = ("model", "reward_model", "best_model")
 
 
 def kill_rounds(
@@ -50,10 +52,11 @@ def kill_rounds(
             continue  # it finished first
         moment = _moment(broken)
         train(config, broken, *SETTINGS, *overrides, ranks=ranks).wait()
-        for file in ("model/model.safetensors", "reward_model/model.safetensors"):
+        for file in [*(f"{name}/model.safetensors" for name in EXPORTS), "best_model/best.json"]:
             assert (broken / file).read_bytes() == (unbroken / file).read_bytes(), f"{file} differs: killed {moment}"
         assert read_metrics(broken) == read_metrics(unbroken), f"the metrics differ: killed {moment}"
-        assert os.listdir(broken / "checkpoints")[0].startswith("step_"), f"a save is left over: killed {moment}"
+        left_over = {path.name for path in broken.glob("checkpoints/*")} & {"partial", "removing"}
+        assert not left_over and not list(broken.glob("*best_model?*")), f"a save is left over: killed {moment}"
         kills -= 1
         yield moment
 
@@ -64,7 +67,7 @@ def _wait_for(job: Job, path: Path) -> None:
 
 def _moment(run_dir: Path) -> str:
     entries = [path.name for path in run_dir.glob("checkpoints/*")]
-    if len(entries) > 1 or "partial" in entries:
+    if "partial" in entries or "removing" in entries or any(run_dir.glob(".*best_model*")):
         return "in a save"
     if "step_000003" in entries:
         return "after the last save"

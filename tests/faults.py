@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -117,6 +118,45 @@ def fill_disk(folder):
     space = os.statvfs(folder)
     assert space.f_blocks * space.f_frsize < 2**26, "only for the small file system of a test"
     (Path(folder) / "filler").write_bytes(bytes(space.f_bavail * space.f_frsize - 200_000))
+
+
+def slow_writer(path):
+    """From now on a background save waits, after each tensor folder, until this file exists."""
+    from prime_megatron.trainer import checkpointer
+
+    write = checkpointer.write_blocks
+
+    def write_and_wait(*arguments):
+        write(*arguments)
+        if threading.current_thread() is not threading.main_thread():
+            wait_for(path)
+
+    checkpointer.write_blocks = write_and_wait
+
+
+def wait_for(path):
+    while not Path(path).exists():
+        time.sleep(0.01)
+
+
+def touch_soon(path):
+    threading.Timer(0.5, touch, [path]).start()
+
+
+def die_before(name):
+    """SIGKILL this process when it is about to rename something to this name."""
+    rename = Path.rename
+
+    def rename_or_die(path, target):
+        if Path(target).name == name:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return rename(path, target)
+
+    Path.rename = rename_or_die
+
+
+def print_to(path):
+    os.dup2(os.open(path, os.O_WRONLY), 1)
 
 
 def spoil_gradient(_):

@@ -4,10 +4,13 @@ Tensors are stored whole, under their Hugging Face names and shapes, so no layou
 leaves a mark on the files.
 """
 
+import math
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -19,36 +22,70 @@ from megatron.core.dist_checkpointing.strategies.torch import (
 )
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.nn import Parameter
 
 from prime_megatron.backend.learner import MOMENTS, Learner
 from prime_megatron.backend.shards import Shard
+from prime_megatron.distributed.world import COLLECTIVE_TIMEOUT
 from prime_megatron.models.tensors import EMBEDDING, LM_HEAD
 from prime_megatron.runs.integrity import read_index
 from prime_megatron.runs.weights import reading
 
 STATES = ("weights", *MOMENTS)
 
+Blocks = dict[str, list[ShardedTensor]]
+"""The parts of tensors that one rank writes, in host memory."""
+
 
 def save_learner(learner: Learner, folder: Path) -> None:
     """Raises OSError on every rank if one of them cannot write."""
     for state in STATES:
-        blocks = {shard.spec.name: [_sharded(shard, block)] for shard, block in _collect(learner, state)}
-        try:
-            # Megatron's own writer forks, and starts a server process that outlives a killed run.
-            dcp.save(
-                mcore_to_pyt_state_dict(blocks),
-                storage_writer=dcp.FileSystemWriter(folder / state),
-                planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
-                process_group=learner.model.mesh.host,
-            )
-        except CheckpointException as error:
-            cause, _ = next(iter(error.failures.values()))
-            if isinstance(cause, OSError):
-                raise cause from None
-            if isinstance(cause, RuntimeError) and "enforce fail at inline_container" in str(cause):
-                raise OSError("a write fell short, as on a full disk") from None  # torch.save hides the errno
-            raise
-        learner.model.runtime.heartbeat.beat()
+        write_blocks(collect_blocks(learner, state, copy=False), folder / state, learner.model.mesh.host)
+
+
+def collect_blocks(learner: Learner, state: str, copy: bool) -> Blocks:
+    """This rank's share of one of the `STATES`. Without `copy`, it is valid only until the learner changes or moves.
+
+    All ranks call this on their main threads. The copies lie in one NumPy array, for which Linux gives huge pages:
+    faulting in a small page for every 4 KiB would take several times as long as the copying.
+    """
+    writers = list(_writers(learner))
+    own = [shard for shards, group, writer in writers if group.rank() == writer for shard in shards]
+    sizes = [math.prod(shard.shape) for shard in own]
+    room = iter(np.split(np.empty(sum(sizes), np.float32), np.cumsum(sizes, dtype=int)) if copy else ())
+    blocks = {}
+    for shards, group, writer in writers:
+        whole = _assemble(learner, shards[0].parameter, state, group, writer)
+        for shard in shards if group.rank() == writer else ():
+            block = shard.read(whole)
+            block = torch.from_numpy(next(room)).view(shard.shape).copy_(block) if copy else block.cpu()
+            blocks[shard.spec.name] = [_sharded(shard, block)]
+    return blocks
+
+
+def write_blocks(blocks: Blocks, folder: Path, group: dist.ProcessGroup) -> None:
+    """Write all ranks' blocks, and raise OSError on every rank if one cannot. It touches no GPU, so any thread may."""
+    try:
+        # Megatron's own writer forks, and starts a server process that outlives a killed run.
+        dcp.save(
+            mcore_to_pyt_state_dict(blocks),
+            storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),  # else it opens a CUDA stream
+            planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+            process_group=group,
+        )
+    except CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        if isinstance(cause, OSError):
+            raise cause from None
+        if isinstance(cause, RuntimeError) and "enforce fail at inline_container" in str(cause):
+            raise OSError("a write fell short, as on a full disk") from None  # torch.save hides the errno
+        raise
+
+
+@lru_cache(maxsize=1)
+def background_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    """All ranks, over gloo, for the thread that writes. In a shared group its collectives would cross others."""
+    return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
 
 
 def load_learner(learner: Learner, folder: Path) -> None:
@@ -87,8 +124,8 @@ def _sharded(shard: Shard, block: Tensor) -> ShardedTensor:
     return ShardedTensor(shard.spec.name, block, block.dtype, shard.shape, shard.spec.shape, offset, None)
 
 
-def _collect(learner: Learner, state: str) -> Iterator[tuple[Shard, Tensor]]:
-    """The blocks that this rank writes. Data-parallel ranks take turns to put a parameter's ranges together."""
+def _writers(learner: Learner) -> Iterator[tuple[list[Shard], dist.ProcessGroup, int]]:
+    """Each parameter's shards, the data-parallel ranks that share its state, and the one of them that writes it."""
     mesh = learner.model.mesh
     loads = {group: [0] * group.size() for group in (mesh.groups.dp_cp, mesh.groups.expt_dp)}
     for shards in _by_parameter(learner.model.shards):
@@ -96,17 +133,19 @@ def _collect(learner: Learner, state: str) -> Iterator[tuple[Shard, Tensor]]:
         is_copy = not getattr(parameter, "tensor_model_parallel", False) and mesh.groups.tp.rank() > 0
         if is_copy or getattr(parameter, "shared", False) or not all(shards[0].shape):
             continue
-        dp = mesh.replicas_of(parameter)
-        written = loads[dp]
+        group = mesh.replicas_of(parameter)
+        written = loads[group]
         writer = written.index(min(written))
         written[writer] += parameter.numel()
-        if dp.size() == 1:
-            whole = learner.owned[parameter].state[state]
-        else:
-            whole = torch.zeros(parameter.numel(), device=mesh.device)
-            if owned := learner.owned.get(parameter):
-                whole[owned.span] = owned.state[state]
-            dist.reduce(whole.view(torch.int32), group=dp, group_dst=writer)  # as integers, the sum keeps every bit
-        if dp.rank() == writer:
-            for shard in shards:
-                yield shard, shard.read(whole.view(parameter.shape)).cpu()
+        yield shards, group, writer
+
+
+def _assemble(learner: Learner, parameter: Parameter, state: str, group: dist.ProcessGroup, writer: int) -> Tensor:
+    """Put the ranks' ranges of a parameter's state together. The result is whole on the writer only."""
+    if group.size() == 1:
+        return learner.owned[parameter].state[state].view(parameter.shape)
+    whole = torch.zeros(parameter.numel(), device=learner.model.mesh.device)
+    if owned := learner.owned.get(parameter):
+        whole[owned.span] = owned.state[state]
+    dist.reduce(whole.view(torch.int32), group=group, group_dst=writer)  # as integers, the sum keeps every bit
+    return whole.view(parameter.shape)

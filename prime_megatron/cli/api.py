@@ -19,6 +19,7 @@ from prime_megatron import cli
 from prime_megatron.config import dump_config, load_config
 from prime_megatron.distributed.failure import FAILURE_FILE
 from prime_megatron.errors import RunError, UserError
+from prime_megatron.runs.best_model import BestModel
 from prime_megatron.runs.metrics import METRICS_FILE, Journal
 
 _BOOTSTRAP = f"from {__name__} import _child; _child()"
@@ -30,6 +31,8 @@ class TrainResult:
     """The rows of metrics.jsonl."""
     model_path: Path | None
     """The trained policy, in Hugging Face format. None if the run was stopped before its end."""
+    best_model_path: Path | None = None
+    """The model with the best held-out figure, which is the one to take if the run collapsed. None without one."""
 
 
 def train(
@@ -52,9 +55,9 @@ def train(
             message = told.removeprefix("Error: ") or f"The run ended with exit status {status}; see its output."
             raise UserError(message) if status == 2 else RunError(message)
     folder = resolved.run.dir
-    return TrainResult(
-        list(Journal(folder / METRICS_FILE)), folder / "model" if (folder / "FINISHED").exists() else None
-    )
+    model = folder / "model" if (folder / "FINISHED").exists() else None
+    best = BestModel(folder)
+    return TrainResult(list(Journal(folder / METRICS_FILE)), model, None if best.step() is None else best.path)
 
 
 def _run(arguments: list[str], failure_file: Path) -> int:

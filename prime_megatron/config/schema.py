@@ -66,8 +66,8 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints stay."""
     keep_every_steps: NonNegativeInt = 0
     """Also save at each multiple of this many steps, and never remove those. 0: none."""
-    keep_best: bool = False
-    """Export the model with the best held-out figure so far to `best_model/`."""
+    keep_best: bool = True
+    """Never remove the best checkpoint, save one at each best evaluation, and export that model to `best_model/`."""
 
 
 class ScoreConfig(Section):

@@ -113,9 +113,17 @@ class Checkpoints:
         self.partial.rename(self.path(manifest.step))
         sync(self.root)
         for step in self.steps()[keep:]:
-            if step in best or (keep_every_steps and step % keep_every_steps == 0):
+            multiples = (keep_every_steps, self._keep_every_steps_of(step))
+            if step in best or any(every and step % every == 0 for every in multiples):
                 continue
             shutil.rmtree(self.path(step).rename(self.root / "removing"))  # never half there under its own name
+
+    def _keep_every_steps_of(self, step: int) -> int:
+        """The setting under which a checkpoint was saved. A later command that leaves it out does not undo it."""
+        try:
+            return int(json.loads((self.path(step) / MANIFEST).read_text())["config"]["checkpoint"]["keep_every_steps"])
+        except (FileNotFoundError, ValueError, LookupError, TypeError):  # damaged, or of a version without the key
+            return 0
 
 
 def is_checkpoint_model(folder: Path) -> bool:

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import IO
 
 from prime_megatron import __version__
+from prime_megatron.config.loading import CONFIG_HEADER
 from prime_megatron.errors import UserError, writing
+from prime_megatron.runs.best_model import BEST_FOLDER, BestModel
 from prime_megatron.runs.checkpoints import Checkpoints, Manifest
-from prime_megatron.runs.metrics import CHANGES_FILE, METRICS_FILE, OUTCOME_FILE, WARNINGS_FILE
+from prime_megatron.runs.metrics import CHANGES_FILE, METRICS_FILE, OUTCOME_FILE, WARNINGS_FILE, Journal
 from prime_megatron.support import files
 
 EXPORT_FOLDERS = {"policy": "model", "reward_model": "reward_model"}
-BEST_FOLDER = "best_model"
 LOCK_FILE = ".lock"
 """It stays, and so marks the folder as a run's."""
 # What a run replaces or deletes, besides its exports.
@@ -34,7 +35,6 @@ OWN_ENTRIES = (
     BEST_FOLDER,
     "rollouts",
 )
-CONFIG_HEADER = "# Every setting of this run, written at each start.\n"
 # Enough for the ranks of a killed job to notice and go.
 LOCK_WAIT_SECONDS = 3
 
@@ -50,6 +50,9 @@ class RunFolder:
     def is_exported(self, manifest: Manifest) -> bool:
         exports = [self.export_of(name) / "config.json" for name in manifest.learners]
         return manifest.step == self.checkpoints.steps()[0] and all(map(Path.exists, [self._finished_file, *exports]))
+
+    def has_recorded(self, step: int) -> bool:
+        return any(record["step"] == step for record in Journal(self.path / METRICS_FILE))
 
     def check_nothing_is_lost(self, model_paths: Mapping[str, str]) -> None:
         """Refuse a folder in which the run would replace its own inputs, or what it did not write."""
@@ -99,6 +102,7 @@ class RunFolder:
             self.stop_file.unlink()
         with writing(self.checkpoints.root):
             self.checkpoints.tidy(step, warn)
+            BestModel(self.path).set_aside_if_dropped(step, warn)
             for leftover in self.path.glob(".*.partial"):  # of an export that was killed
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         if not step and (self.path / METRICS_FILE).exists():

@@ -7,9 +7,10 @@ from contextlib import contextmanager, suppress
 
 from prime_megatron.errors import RunError, writing
 from prime_megatron.runs import samples
-from prime_megatron.runs.collapse import CollapseDetector
+from prime_megatron.runs.best_model import better_models, collapse_notice
+from prime_megatron.runs.history import NEW_MEASURE, History
 from prime_megatron.runs.metrics import CHANGES_FILE, METRICS_FILE, OUTCOME_FILE, WARNINGS_FILE, Journal, to_record
-from prime_megatron.runs.progress import Display, Summary, format_duration
+from prime_megatron.runs.progress import Display, format_duration
 from prime_megatron.runs.report import write_report
 from prime_megatron.runs.rollouts import ROLLOUTS_FOLDER, drop_rollouts_after
 from prime_megatron.runs.trackers import TrackedRun, Trackers, require_trackers
@@ -25,14 +26,17 @@ class SilentLog:
     reserved_bytes = 0
     """The room that the next checkpoint needs, which dumps must leave free."""
 
+    def __init__(self) -> None:
+        self.history = History()
+
     def say(self, *lines: str) -> None:
         pass
 
     def warn(self, step: int, message: str, since: int | None = None) -> None:
         """Print a warning, and keep it for the report. `since` is the step at which its cause began."""
 
-    def changed(self, lines: Sequence[str]) -> None:
-        """Settings that differ from those of the checkpoint that this process continues from."""
+    def changed(self, lines: Sequence[str], new_measure_from: int | None = None) -> None:
+        """List what differs from the checkpoint. Figures from `new_measure_from` on are not compared with others."""
 
     def phase(self, name: str) -> None:
         """Name the work in hand, for the progress bar."""
@@ -77,14 +81,8 @@ class RunLog(SilentLog):
         samples.drop_samples_after(self._folder, last_kept)
         drop_rollouts_after(self._folder, last_kept)
 
-        self._collapse = CollapseDetector()
-        self._summary = Summary()
-        self._recorded_step = -1
-        for record in self._metrics:
-            self._collapse.observe(record)
-            self._summary.add(record)
-            self._recorded_step = record["step"]
-        self._started = time.monotonic() - self._summary.seconds
+        self.history = History.read(self._folder)
+        self._started = time.monotonic() - self.history.summary.seconds
 
         self._display = Display(resume_step or 0, total_steps)
         self._trackers = Trackers(run, self.warn)
@@ -98,10 +96,17 @@ class RunLog(SilentLog):
         with suppress(RunError):  # it has been printed, and is written with the next one or at the end
             self._warnings.append({"step": step, "message": message} | ({} if since is None else {"since": since}))
 
-    def changed(self, lines: Sequence[str]) -> None:
+    def changed(self, lines: Sequence[str], new_measure_from: int | None = None) -> None:
+        if not lines:
+            return
         self.say(*(f"Changed {line}" for line in lines))
-        if lines:
-            self._changes.append({"step": self.step, "message": "; ".join(lines)})
+        record = {"step": self.step, "message": "; ".join(lines)}
+        if new_measure_from is None or self.history.last_step < 0:  # a branch has no earlier figures
+            self._changes.append(record)
+            return
+        self.say("That changes what is measured, so accuracies from here on are not compared with the earlier ones.")
+        self._changes.append(record | {NEW_MEASURE: new_measure_from})
+        self.history = History.read(self._folder)
 
     def phase(self, name: str) -> None:
         self._display.phase(name)
@@ -109,15 +114,14 @@ class RunLog(SilentLog):
     def record(self, step: int, metrics: Mapping[str, float], total_steps: int | None = None) -> None:
         self._total_steps = self._display.total_steps = total_steps or self._total_steps
         record = to_record(step, metrics)
-        if step <= self._recorded_step:  # A run that resumes at step 0 evaluates again.
+        if step <= self.history.last_step:  # A run that resumes at step 0 evaluates again.
             self._metrics.drop_after(step - 1)
+            self.history = History.read(self._folder)
         with self._side_record(step, "Its lines are written once there is room."):
             self._metrics.append(record)
-        self._recorded_step = step
-        self._summary.add(record)
         self._display.show_step(record)
         self._trackers.log(record)
-        for message, since in self._collapse.observe(record):
+        for message, since in self.history.add(record):
             self.warn(step, message, since)
             self.collapsed = True
 
@@ -154,8 +158,11 @@ class RunLog(SilentLog):
         self._display.close()
         elapsed = format_duration(time.monotonic() - self._started)
         self.say(outcome)
-        self.say(f"Trained {self._summary.step} of {self._total_steps} steps in {elapsed}.")
-        self.say(*self._summary.held_out_lines())
+        self.say(f"Trained {self.history.summary.step} of {self._total_steps} steps in {elapsed}.")
+        self.say(*self.history.summary.held_out_lines())
+        for notice in collapse_notice(self._folder, self.history, outcome):
+            self._display.say(f"Warning: {notice}", style="yellow")
+        self.say(*better_models(self._folder, self.history))
         self._trackers.close()
         for journal in (self._metrics, self._warnings):
             try:

@@ -1,4 +1,4 @@
-"""The terminal's view of a run: a progress bar, or one plain line a step in a log file, and the closing summary."""
+"""The terminal's view of a run: a progress bar, or one plain line a step in a log file."""
 
 import sys
 import time
@@ -10,19 +10,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
-from prime_megatron.runs.metrics import Record, finite
+from prime_megatron.runs.metrics import Record
+from prime_megatron.runs.summary import HELD_OUT, SCORE
 from prime_megatron.support.text import printable
 
-HELD_OUT = {
-    "val/acc": "held-out accuracy",
-    "val/step_accuracy": "held-out step accuracy",
-    "val/first_error_accuracy": "held-out first-error accuracy",
-    "val/f1": "held-out first-error F1",
-}
 _HEADLINE = {"reward/acc": "accuracy {:.1%}", "prm/loss": "loss {:.3f}", "sft/loss": "loss {:.3f}"}
 _DETAIL = {"rollout/response_length": "length {:.0f}", "actor/entropy": "entropy {:.2f}", "time/step": "{:.1f} s"}
 _PACE_STEPS = 50
-NOTABLE_PEAK = 0.03
 
 
 def format_duration(seconds: float) -> str:
@@ -31,48 +25,6 @@ def format_duration(seconds: float) -> str:
     if hours:
         return f"{hours} h {minutes:02d} min"
     return f"{minutes} min {seconds:02d} s" if minutes else f"{seconds} s"
-
-
-class Summary:
-    """The few figures that close a run, gathered record by record."""
-
-    def __init__(self) -> None:
-        self.step = 0
-        self.majority: float | None = None
-        self.seconds = 0.0
-        self.first: dict[str, tuple[int, float]] = {}  # held-out metric -> (step, value)
-        self.last: dict[str, tuple[int, float]] = {}
-        self.peak: dict[str, tuple[int, float]] = {}
-
-    def add(self, record: Record) -> None:
-        self.step = record["step"]
-        self.seconds += sum(finite(record.get(name)) or 0 for name in ("time/step", "time/eval"))
-        self.majority = finite(record.get("val/majority_accuracy")) or self.majority
-        for name in HELD_OUT:
-            if (value := finite(record.get(name))) is not None:
-                self.first.setdefault(name, (self.step, value))
-                self.last[name] = (self.step, value)
-                self.peak[name] = max(self.peak.get(name, self.last[name]), self.last[name], key=lambda each: each[1])
-
-    def held_out_lines(self) -> list[str]:
-        lines = []
-        for name, (first_step, first) in self.first.items():
-            last_step, last = self.last[name]
-            line = f"{HELD_OUT[name].capitalize()}: {first:.1%} "
-            line += f"at step {first_step}" if first_step else "before training"
-            if name == "val/step_accuracy" and self.majority is not None:  # an untrained head is no baseline
-                line = (
-                    f"{HELD_OUT[name].capitalize()}: {last:.1%} at step {last_step}, against {self.majority:.1%} for "
-                )
-                line += f"always giving the commoner label ({100 * (last - self.majority):+.1f} points)"
-            elif self.majority is not None:
-                line = f"{HELD_OUT[name].capitalize()}: {last:.1%} at step {last_step}"
-            elif last_step != first_step:
-                line += f", {last:.1%} at step {last_step} ({100 * (last - first):+.1f} points)"
-                if (peak := self.peak[name])[1] > last + NOTABLE_PEAK and peak[0] != first_step:
-                    line += f", after a peak of {peak[1]:.1%} at step {peak[0]}"
-            lines.append(line + ".")
-        return lines
 
 
 class _Console(Console):
@@ -120,8 +72,12 @@ class Display:
         self._last_time = now
 
         headline = _describe(record, _HEADLINE)
+        if "reward/acc" not in record:
+            headline += _describe(record, {"reward/score": "score {:.4g}"})
         held_out = _describe(record, {name: label + " {:.1%}" for name, label in HELD_OUT.items()})
         held_out += _describe(record, {"val/loss": "held-out loss {:.3f}"})
+        if "val/acc" not in record:
+            held_out += _describe(record, {SCORE: "held-out score {:.4g}"})
         left = []
         if 0 < step < self.total_steps:
             left = [f"{format_duration(fmean(self._step_seconds) * (self.total_steps - step))} left"]
@@ -142,11 +98,11 @@ class Display:
             self._bar.stop()
 
     def _show_sources(self, record: Record) -> None:
-        sources = {
-            name.removeprefix("val/acc/"): value for name, value in record.items() if name.startswith("val/acc/")
-        }
-        if len(sources) > 1:
-            self.say("  by source: " + ", ".join(f"{name} {value:.1%}" for name, value in sources.items()))
+        prefix, show = ("val/acc/", "{:.1%}") if "val/acc" in record else (f"{SCORE}/", "{:.4g}")
+        figures = {name: value for name, value in record.items() if name.startswith(prefix) and value is not None}
+        if len(figures) > 1:
+            parts = (f"{name.removeprefix(prefix)} {show.format(value)}" for name, value in figures.items())
+            self.say(f"  by source: {', '.join(parts)}")
 
     def _show_bar(self) -> None:
         if self._console.is_interactive and not self._bar.live.is_started:

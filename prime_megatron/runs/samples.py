@@ -36,7 +36,7 @@ class SampledResponse:
     """`pieces` is the text of each token; `advantages` and `process_rewards` have one value for each."""
 
     pieces: list[str]
-    acc: float
+    acc: float | None
     score: float
     truncated: bool
     advantages: list[float]
@@ -96,7 +96,7 @@ def _encode(response: SampledResponse) -> dict[str, Any]:
     rewards, steps = response.process_rewards, response.steps
     return {
         "pieces": response.pieces,
-        "acc": _short(response.acc),
+        "acc": None if response.acc is None else _short(response.acc),
         "score": _short(response.score),
         **({"components": response.components} if response.components else {}),
         **({"replies": list(map(vars, response.replies))} if response.replies else {}),

@@ -1,12 +1,10 @@
 """How a run's settings and files differ from those of a checkpoint, and what follows from each difference."""
 
-from collections.abc import Iterable, Sequence
-from fnmatch import fnmatch
 from typing import Any
 
 from prime_megatron.config import Config
-from prime_megatron.config.loading import by_dotted_key, config_keys
-from prime_megatron.config.unused import is_used
+from prime_megatron.config.commands import is_read
+from prime_megatron.config.loading import by_dotted_key, config_keys, matching
 from prime_megatron.runs.checkpoints import Manifest
 from prime_megatron.trainer.inputs.identity import Identity
 
@@ -82,10 +80,6 @@ READING_KEYS = ("data.columns.*", "data.drop_duplicates", "data.drop_unanswered"
 _MAPPINGS = ("model.config_overrides.", "reward.kwargs.", "data.template_options.", "rollout.vllm_options.")
 
 
-def matching(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    return [key for key in keys if any(fnmatch(key, pattern) for pattern in patterns)]
-
-
 def changed_settings(manifest: Manifest, config: Config) -> dict[str, str]:
     """A line for each key whose value differs from the checkpoint's."""
     now, fields = dict(by_dotted_key(config.model_dump(mode="json"))), dict(config_keys())
@@ -132,4 +126,4 @@ def changes_the_measure(manifest: Manifest, config: Config, identity: Identity) 
     """Whether accuracies from here on cannot be compared with those up to the checkpoint."""
     keys = matching(real_changes(manifest, config, identity), MEASURE_KEYS)
     # Dropping the environment changes the task, although the key then has no effect.
-    return any(key == "rollout.environment" or is_used(config, key, identity.command) for key in keys)
+    return any(key == "rollout.environment" or is_read(config, identity.command, key) for key in keys)

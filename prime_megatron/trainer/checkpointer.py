@@ -1,40 +1,66 @@
-"""Saving, restoring and exporting a run's learners. Every rank calls these; rank 0 alone writes more than tensors."""
+"""Saving, restoring and exporting a run's learners. Every rank calls these; rank 0 alone writes more than tensors.
 
-import math
-import operator
+A save in the background copies the tensors to host memory on the main thread, which alone uses the GPU and its
+collectives. One further thread then writes them, one checkpoint at a time, and exports the best model.
+"""
+
 import shutil
 import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
+import torch.distributed as dist
+
 from prime_megatron import __version__
-from prime_megatron.backend.checkpointing import load_learner, save_learner
+from prime_megatron.backend.checkpointing import (
+    STATES,
+    Blocks,
+    background_group,
+    collect_blocks,
+    load_learner,
+    write_blocks,
+)
 from prime_megatron.config.residency import ModelName
 from prime_megatron.distributed.world import gather
-from prime_megatron.errors import RunError, writing
-from prime_megatron.models.files import copy_small_files
-from prime_megatron.runs.checkpoints import CARRIED, Checkpoints, LearnerState, Manifest
-from prime_megatron.runs.folder import BEST_FOLDER
-from prime_megatron.runs.metrics import Journal
+from prime_megatron.errors import RunError, UserError, writing
+from prime_megatron.models.files import copy_small_files, write_model
+from prime_megatron.models.tensors import tensor_specs
+from prime_megatron.runs.best_model import BestModel
+from prime_megatron.runs.checkpoints import CARRIED, Checkpoints, LearnerState, Manifest, read_manifest
+from prime_megatron.runs.exporting import write_export
+from prime_megatron.runs.history import Evaluation
 from prime_megatron.trainer.context import Context, Trainer
 from prime_megatron.trainer.inputs.identity import Identity
 from prime_megatron.trainer.progress import Progress
 
-_BETTER = {"val/acc": operator.gt, "val/f1": operator.gt, "val/loss": operator.lt}
+BYTES_PER_PARAMETER = 4 * len(STATES)
 
 
 class Checkpointer:
     def __init__(self, context: Context, identity: Identity, trainer: Trainer) -> None:
         self._context, self._identity, self._trainer, self._learners = context, identity, trainer, trainer.learners
-        self._checkpoints, self._mesh = Checkpoints(context.config.run.dir), context.runtime.mesh
+        self._config, self._mesh = context.config.checkpoint, context.runtime.mesh
+        self._checkpoints, self._best_model = Checkpoints(context.config.run.dir), BestModel(context.config.run.dir)
         self._saved_step, self._saved_at = 0, time.monotonic()
+        self._thread = ThreadPoolExecutor(1, "checkpoints")
+        self._group = background_group(dist.group.WORLD) if self._config.in_background else self._mesh.host
+        self._writing: Future[None] | None = None
+        self._exporting: Future[list[str]] | None = None
+        self._candidates = {*self._checkpoints.steps(), *{self._best_model.step()} - {None}}
+        """The steps whose models can be the best one: those that have been saved or exported."""
+        parameters = sum(spec.size for learner in self._learners.values() for spec in learner.model.specs)
+        context.log.reserved_bytes = self._checkpoint_bytes = BYTES_PER_PARAMETER * parameters
 
     def is_due(self, step: int) -> bool:
-        """As this rank sees it."""
-        config = self._context.config.checkpoint
-        by_time = config.every_minutes and time.monotonic() - self._saved_at > 60 * config.every_minutes
-        return bool(by_time) or any(
-            every and step % every == 0 for every in (config.every_steps, config.keep_every_steps)
-        )
+        """As this rank sees it. A write that has failed makes a save due too, which then raises its error."""
+        config = self._config
+        if self._writing and self._writing.done() and self._writing.exception():
+            return True
+        if config.every_minutes and time.monotonic() - self._saved_at > 60 * config.every_minutes:
+            return True
+        by_steps = any(every and step % every == 0 for every in (config.every_steps, config.keep_every_steps))
+        return by_steps or self._is_best(step)
 
     def restore(self, manifest: Manifest, checkpoint: Path) -> None:
         for name, learner in self._learners.items():
@@ -49,50 +75,149 @@ class Checkpointer:
             learner.skipped_in_a_row = manifest.learners[name].skipped_in_a_row
         self._saved_step = manifest.step
 
-    def keep_if_best(self, step: int, metrics: dict[str, float]) -> None:
-        """The first of the learners, if its held-out figure beats that of the model which is kept."""
-        metric = next((name for name in _BETTER if math.isfinite(metrics.get(name, math.nan))), None)
-        if not self._context.config.checkpoint.keep_best or metric is None:
-            return
-        folder = self._context.config.run.dir / BEST_FOLDER
-        kept = next(iter(Journal(folder / "best.json")), {}) if step else {}
-        better = metric not in kept or _BETTER[metric](metrics[metric], kept[metric])
-        if gather(better)[0]:
-            self.export(next(iter(self._learners)), folder)
-            if self._mesh.rank == 0:
-                Journal(folder / "best.json").append({"step": step, metric: metrics[metric]})
-
     def save(self, progress: Progress) -> None:
-        if progress.step == self._saved_step:
-            return
-        partial = self._checkpoints.partial
-        try:
-            for name, learner in self._learners.items():
-                with self._context.offloader.phase("checkpoint", name):
-                    save_learner(learner, partial / name)
-                if self._mesh.rank == 0:
-                    model = learner.model
-                    copy_small_files(
-                        model.folder, partial / name / "files", model.head, model.runtime.dtype, model.config_changes
-                    )
-            if self._mesh.rank == 0:
-                if carried := self._trainer.carried():
-                    (partial / CARRIED).write_bytes(carried)
-                config = self._context.config.checkpoint
-                self._checkpoints.commit(self._manifest(progress), config.keep, config.keep_every_steps)
-        except OSError as error:
-            shutil.rmtree(partial, ignore_errors=True)
-            kept = f"The checkpoint of step {self._saved_step} is whole. " if self._saved_step else ""
-            raise RunError(
-                f"Cannot save step {progress.step} in {partial.parent}: {error.strerror or error}. {kept}"
-                "Make room, then run the same command again."
-            ) from error
+        """Return once this step's checkpoint is whole on the disk, and `best_model/` is up to date."""
+        self._wait()
+        if progress.step != self._saved_step:
+            self._write(self._tensors(copy=False), progress.step, self._committer(progress), self._saved_step)
+            self._saved_step, self._saved_at = progress.step, time.monotonic()
+        self._start_best_export()
+        self._wait()
         self._mesh.barrier()
-        self._saved_step, self._saved_at = progress.step, time.monotonic()
+
+    def start_saving(self, progress: Progress) -> None:
+        """Return as soon as training may go on. That takes longer if the last checkpoint is still being written."""
+        if not self._config.in_background:
+            self.save(progress)
+            return
+        self._wait()
+        tensors, commit = list(self._tensors(copy=True)), self._committer(progress)
+        future = self._thread.submit(self._write, _emptying(tensors), progress.step, commit, self._saved_step)
+        self._mesh.barrier()  # from here on the write can end, whatever happens to any rank's main thread
+        self._writing, self._saved_step, self._saved_at = future, progress.step, time.monotonic()
+        self._start_best_export()
+
+    def finish_writing(self) -> None:
+        """Let the checkpoint under way reach the disk before a failure ends the job. Raises nothing of its own."""
+        if self._writing:
+            wait([self._writing])
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
 
     def export(self, name: ModelName, target: Path) -> None:
         with self._context.offloader.phase("sync", name), writing(target):
             self._learners[name].model.export(target)
+
+    def begin(self, step: int) -> None:
+        """Before this process's first step: export the untrained model, or a best one that a kill left unexported."""
+        if step:
+            self._start_best_export()
+        elif gather(self._is_best(0))[0]:
+            self._export_untrained()
+
+    def _export_untrained(self) -> None:
+        """Step 0 has no checkpoint to export from."""
+        (name, learner), log = next(iter(self._learners.items())), self._context.log
+        model, best = learner.model, log.history.best_evaluation([0])
+        with self._context.offloader.phase("sync", name):
+            tensors = model.tensors()
+            try:
+                if best:
+                    with self._best_model.replacing(best, log.history, log.say) as target:
+                        dtype = model.runtime.dtype
+                        specs = tensor_specs(model.architecture, model.head)
+                        write_model(target, model.folder, model.head, specs, tensors, dtype, model.config_changes)
+                    self._candidates.add(0)
+            except RunError as error:
+                log.warn(0, f"{error} Training goes on.")
+            for _ in tensors:  # gathering them takes every rank
+                pass
+
+    def _is_best(self, step: int) -> bool:
+        """Only rank 0 has the history, so on the others no step is."""
+        best = self._context.log.history.best_evaluation(self._candidates | {step})
+        return self._config.keep_best and best is not None and best.step == step
+
+    def _start_best_export(self) -> None:
+        """`best_model/` is exported from a whole checkpoint, so no kill or resume can leave it ahead of the run."""
+        if self._config.keep_best and (best := self._context.log.history.best_evaluation(self._candidates)):
+            self._exporting = self._thread.submit(self._export_best, best)
+
+    def _export_best(self, best: Evaluation) -> list[str]:
+        """Return the warnings, for the main thread to log. The checkpoint stays, so a later save tries again."""
+        checkpoint, warnings = self._checkpoints.path(best.step), list[str]()
+        if best.step != self._best_model.step() and checkpoint.exists():
+            try:
+                with self._best_model.replacing(best, self._context.log.history, warnings.append) as target:
+                    name, beat = next(iter(self._learners)), self._context.heartbeat.beat
+                    write_export(checkpoint, read_manifest(checkpoint), name, target, beat)
+            except (RunError, UserError) as error:
+                warnings.append(f"{error} The best model is in {checkpoint}, from which `export` writes it.")
+        return warnings
+
+    def _wait(self) -> None:
+        """Wait for the thread to end its work, and raise the error of a write that failed."""
+        writing, exporting, self._writing, self._exporting = self._writing, self._exporting, None, None
+        self._context.heartbeat.phase = "checkpoint"
+        if writing:
+            writing.result()
+        for warning in exporting.result() if exporting else ():
+            self._context.log.warn(self._saved_step, warning)
+
+    def _tensors(self, copy: bool) -> Iterator[tuple[Path, Blocks]]:
+        """Each tensor folder of a checkpoint, with this rank's blocks for it."""
+        for name, learner in self._learners.items():
+            with self._context.offloader.phase("checkpoint", name):
+                for state in STATES:
+                    yield self._checkpoints.partial / name / state, collect_blocks(learner, state, copy)
+                    self._context.heartbeat.beat()
+
+    def _committer(self, progress: Progress) -> Callable[[], None]:
+        """What rank 0 does once the tensors are written. It uses only values that later steps leave alone."""
+        if self._mesh.rank > 0:
+            return lambda: None
+        config, partial = self._config, self._checkpoints.partial
+        manifest, carried = self._manifest(progress), self._trainer.carried()
+        steps = [progress.step, *self._checkpoints.steps()]
+        best = self._context.log.history.best_checkpoints(steps) if config.keep_best else []
+        self._candidates.add(progress.step)
+
+        def commit() -> None:
+            for name, learner in self._learners.items():
+                model = learner.model
+                files = partial / name / "files"
+                copy_small_files(model.folder, files, model.head, model.runtime.dtype, model.config_changes)
+            if carried:
+                (partial / CARRIED).write_bytes(carried)
+            self._checkpoints.commit(manifest, config.keep, config.keep_every_steps, best)
+
+        return commit
+
+    def _write(
+        self, tensors: Iterable[tuple[Path, Blocks]], step: int, commit: Callable[[], None], last_whole_step: int
+    ) -> None:
+        """Write and commit a checkpoint. On every rank this returns, or raises, only when rank 0 has done so."""
+        partial, problem = self._checkpoints.partial, None
+        self._context.log.reserved_bytes = 0  # it is taking its room now
+        try:
+            for folder, blocks in tensors:
+                write_blocks(blocks, folder, self._group)
+                self._context.heartbeat.beat()
+            commit()
+        except OSError as error:
+            problem = error.strerror or str(error)
+            if self._mesh.rank == 0:
+                shutil.rmtree(partial, ignore_errors=True)
+        self._context.log.reserved_bytes = self._checkpoint_bytes
+        problems = [problem] * self._mesh.size
+        dist.all_gather_object(problems, problem, group=self._group)
+        if problem := next(filter(None, problems), None):
+            kept = f"The checkpoint of step {last_whole_step} is whole. " if last_whole_step else ""
+            raise RunError(
+                f"Cannot save step {step} in {partial.parent}: {problem}. {kept}"
+                "Make room, then run the same command again."
+            )
 
     def _manifest(self, progress: Progress) -> Manifest:
         return Manifest(
@@ -111,3 +236,9 @@ class Checkpointer:
             data_start_step=progress.data_start_step,
             contents=self._identity.contents,
         )
+
+
+def _emptying(items: list[tuple[Path, Blocks]]) -> Iterator[tuple[Path, Blocks]]:
+    """Take the items out one by one, so that each copy is freed once it is written."""
+    while items:
+        yield items.pop(0)

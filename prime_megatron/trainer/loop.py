@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,11 +12,13 @@ from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import gather, require_agreement
 from prime_megatron.errors import RunError, StopRequested, UserError
 from prime_megatron.models.files import dtype_name
+from prime_megatron.runs.best_model import EXPORTED
 from prime_megatron.runs.checkpoints import Manifest
 from prime_megatron.runs.folder import RunFolder
 from prime_megatron.runs.log import RunLog
 from prime_megatron.runs.trackers import TrackedRun
 from prime_megatron.support.text import printable
+from prime_megatron.trainer.changes import changes_the_measure
 from prime_megatron.trainer.checkpointer import Checkpointer
 from prime_megatron.trainer.context import Context, Trainer
 from prime_megatron.trainer.inputs.identity import Identity, with_contents
@@ -45,10 +47,15 @@ def run(
             folder.check_nothing_is_lost(config.model_paths)
             held.enter_context(folder.lock(notices.append))
         manifest = newest_checkpoint(folder.checkpoints, notices.append, supervision.heartbeat)
-        checkpoint, changes, carried = None, [], b""
+        checkpoint, changes, carried, new_measure_from = None, [], b"", None
         if manifest:
             checkpoint = folder.checkpoints.path(manifest.step)
+            # A checkpoint is not written again once the evaluation that a stop put off has been made.
+            if manifest.unrecorded_metrics is not None and gather(leads and folder.has_recorded(manifest.step))[0]:
+                manifest = replace(manifest, unrecorded_metrics=None)
             changes = check_continues(manifest, config, identity)
+            if changes_the_measure(manifest, config, identity):  # also for an evaluation that a stop has put off
+                new_measure_from = manifest.step + (manifest.unrecorded_metrics is None)
         elif config.run.start_from:
             manifest, checkpoint, changes = branch_point(config, identity, supervision.heartbeat)
         if manifest and checkpoint:
@@ -58,21 +65,26 @@ def run(
             return
         if leads:
             _begin(context, folder, progress, notices, supervision.stop.since)
-            context.log.changed(changes)
+            context.log.changed(changes, new_measure_from)
         try:
-            with open_trainer(context) as trainer:
-                checkpointer = Checkpointer(context, identity, trainer)
+            with open_trainer(context) as trainer, closing(Checkpointer(context, identity, trainer)) as checkpointer:
                 if manifest and checkpoint:
                     checkpointer.restore(manifest, checkpoint)
                 if carried:
                     trainer.take_up(carried)
                 with supervision.stop.gracefully():
-                    outcome = _train(context, folder, progress, trainer, checkpointer)
+                    try:
+                        outcome = _train(context, folder, progress, trainer, checkpointer)
+                    finally:
+                        checkpointer.finish_writing()
         except BaseException as error:
             if progress.step or not isinstance(error, UserError):
                 context.log.close(f"The run failed after step {progress.step}.")
             raise
         context.log.close(outcome)
+        if trainer.stop_reason and not progress.done:
+            context.runtime.mesh.barrier()  # the first rank to fail ends the others, and rank 0 writes the report
+            raise RunError(f"Stopped after step {progress.step}, and saved. {trainer.stop_reason}")
 
 
 def _has_finished(folder: RunFolder, manifest: Manifest, checkpoint: Path | None) -> bool:
@@ -112,7 +124,8 @@ def _train(
     leads = context.runtime.mesh.rank == 0
     try:
         if progress.step == 0 or progress.unrecorded_metrics is not None:
-            _record(context, progress, trainer, checkpointer)
+            _record(context, progress, trainer)
+        checkpointer.begin(progress.step)
         while not progress.done:
             started = time.perf_counter()
             context.offloader.take_times()
@@ -124,48 +137,42 @@ def _train(
                     metrics["rollout/responses"]
                 )
             progress.unrecorded_metrics = metrics
-            _record(context, progress, trainer, checkpointer)
+            _record(context, progress, trainer)
 
             context.heartbeat.beat("between steps")
-            if trainer.stop_reason and not progress.done:
-                _save_and_export(context, folder, progress, trainer, checkpointer)
-                raise RunError(f"Stopped after step {progress.step}, and saved. {trainer.stop_reason}")
+            if progress.done or trainer.stop_reason:
+                break
             collapsed = context.log.collapsed and context.config.run.stop_on_collapse
             own = collapsed or context.stop_requested(), checkpointer.is_due(progress.step)
             stops, saves = zip(*gather(own), strict=True)
-            if any(stops) and not progress.done:
+            if any(stops):
                 raise StopRequested
             if any(saves):
-                checkpointer.save(progress)
+                checkpointer.start_saving(progress)
     except StopRequested:
         checkpointer.save(progress)
         if leads:
             folder.end(finished=False)
-        why = " on a collapse warning" * (context.log.collapsed and context.config.run.stop_on_collapse)
+        on_collapse = context.log.collapsed and context.config.run.stop_on_collapse
+        why = " on a collapse warning" if on_collapse else ""
         return f"Stopped after step {progress.step}{why}. The same command continues the run."
-    _save_and_export(context, folder, progress, trainer, checkpointer)
-    return f"Finished. The model is in {folder.export_of(next(iter(trainer.learners)))}."
-
-
-def _save_and_export(
-    context: Context, folder: RunFolder, progress: Progress, trainer: Trainer, checkpointer: Checkpointer
-) -> None:
     checkpointer.save(progress)
     for name in trainer.learners:
         checkpointer.export(name, folder.export_of(name))
-    if context.runtime.mesh.rank == 0:
+    if leads:
         folder.end(finished=progress.done)
+    ending = "Finished." if progress.done else f"Stopped after step {progress.step}. {trainer.stop_reason}"
+    return f"{ending} {EXPORTED} {folder.export_of(next(iter(trainer.learners)))}."
 
 
-def _record(context: Context, progress: Progress, trainer: Trainer, checkpointer: Checkpointer) -> None:
+def _record(context: Context, progress: Progress, trainer: Trainer) -> None:
     """A stop during the evaluation saves the step's metrics with it, and the resumed run comes back here."""
     metrics, every = progress.unrecorded_metrics or {}, context.config.run.eval_every_steps
-    due = progress.done or (every and progress.step % every == 0)
+    due = progress.done or trainer.stop_reason or (every and progress.step % every == 0)
     if due if progress.step else context.config.run.eval_before_training:
         started = time.perf_counter()
         if evaluation := trainer.evaluate(progress.step):
             metrics = metrics | evaluation | {"time/eval": time.perf_counter() - started}
-            checkpointer.keep_if_best(progress.step, evaluation)
     if metrics:
         context.log.record(progress.step, metrics, math.ceil(progress.total_steps))
     progress.unrecorded_metrics = None

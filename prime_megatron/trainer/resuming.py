@@ -7,7 +7,8 @@ from pathlib import Path
 import torch.distributed as dist
 
 from prime_megatron.config import Config
-from prime_megatron.config.loading import by_dotted_key
+from prime_megatron.config.commands import is_read
+from prime_megatron.config.loading import by_dotted_key, matching
 from prime_megatron.config.unused import is_used
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.world import gather
@@ -28,7 +29,6 @@ from prime_megatron.trainer.changes import (
     READING_KEYS,
     changed_settings,
     edited_files,
-    matching,
     real_changes,
 )
 from prime_megatron.trainer.inputs.identity import Identity
@@ -59,7 +59,7 @@ def check_continues(manifest: Manifest, config: Config, identity: Identity) -> l
     fixed = matching(changes, FIXED_KEYS)
     if not manifest.contents and not manifest.config["algorithm"].get("outcome"):  # its default has changed since
         fixed = [key for key in fixed if key != "algorithm.outcome"]
-    refused = [changes[key] for key in fixed if is_used(config, key, identity.command)]
+    refused = [changes[key] for key in fixed if is_read(config, identity.command, key)]
     for key in sorted(manifest.identity.keys() | identity.fingerprints.keys()):
         if manifest.identity.get(key) == identity.fingerprints.get(key):
             continue

@@ -52,6 +52,13 @@ def test_only_the_newest_stay_and_a_users_copies_are_left_alone(checkpoints):
     assert sorted(os.listdir(checkpoints.root)) == ["step_000001_best", "step_1", "step_1000000", "step_999999"]
 
 
+def test_a_checkpoint_that_was_saved_for_good_stays_under_later_settings(checkpoints):
+    for step in (3, 4):
+        save(checkpoints, step, config={"checkpoint": {"keep_every_steps": 2}})
+    save(checkpoints, 5, keep=1)
+    assert checkpoints.steps() == [5, 4]
+
+
 def test_a_commit_that_fails_removes_nothing(checkpoints):
     (checkpoints.partial / "checkpoint.json").mkdir(parents=True)
     with pytest.raises(IsADirectoryError):

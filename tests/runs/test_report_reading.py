@@ -122,3 +122,26 @@ def test_the_page_of_scores_keeps_text_as_text(show, tmp_path):
     page = show(tmp_path / "scores.html")
     assert page.each(".tokens") == [HOSTILE, "b"] and page.each(".step b") == ["+0.9", "n/a"]
     assert page.evaluate("document.scripts.length + document.images.length") == 0
+
+
+def test_the_page_says_that_the_model_collapsed_and_joins_no_two_validation_sets(show, tmp_path):
+    accuracies = [0.1, 0.2, 0.9, 0.9, 0.0]
+    records = [{"step": step, "val/acc": value, "val/responses": 500} for step, value in enumerate(accuracies)]
+    run = write_run(tmp_path / "run", records)
+    (run / "outcome.txt").write_text("Finished. The model is in run/model.")
+    (run / "changes.jsonl").write_text('{"step": 1, "message": "data.val_files", "new_measure_from": 2}\n')
+    page = show(run)
+    assert page.each(".figure")[0] == "90.0% → 0.0%" and len(page.each(".chart .curve")) == 2
+    assert "model is the collapsed one: the collapse began at step 4" in page.each(".warning.verdict")[0]
+
+    other = seeded_run(tmp_path / "other", 0)
+    (other / "config.yaml").write_text("data: {val_files: [other.jsonl]}")
+    assert "different validation sets" in show(run, other).each(".warning.verdict")[0]
+
+
+def test_a_score_without_an_accuracy_gets_no_percentage_and_no_verdict(show, tmp_path):
+    run = write_run(tmp_path / "run", [{"step": step, "val/score": 2.5 + step, "reward/score": 3.0} for step in (0, 1)])
+    save_samples(run, 1, [SampledGroup("?", "s", "1", [SampledResponse(["a"], None, 4.0, False, [1.0])])])
+    page = show(run)
+    assert page.each(".figure")[:2] == ["2.5 → 3.5", "3"]
+    assert page.each(".response b") == [] and picked(page, "Step") == "1"

@@ -56,10 +56,10 @@ def assert_same(run, expected):
     assert read_metrics(run) == read_metrics(expected)
     ours, theirs = (Checkpoints(each).newest(pytest.fail) for each in (run, expected))
     assert (ours.step, ours.position, ours.learners) == (theirs.step, theirs.position, theirs.learners)
-    exports = list(expected.glob("*model/model.safetensors"))
+    exports = [path for path in expected.glob("*model/model.safetensors") if path.parent.name != "best_model"]
     states = list(Checkpoints(expected).path(ours.step).rglob("*.distcp"))
     assert len(exports) == len(ours.learners) and len(states) >= 3 * len(exports)
-    for path in exports + states:
+    for path in [*exports, *states, *expected.glob("best_model/*")]:
         assert (run / path.relative_to(expected)).read_bytes() == path.read_bytes(), path
 
 
@@ -127,6 +127,9 @@ def test_ctrl_c_in_any_phase_saves_a_whole_step(toy, unbroken, tmp_path, phase, 
     assert not (tmp_path / "FINISHED").exists()
     train(toy, tmp_path, *SCHEDULE).wait()
     assert_same(tmp_path, unbroken)
+    if saved_step == 4:  # an extension keeps the evaluation that was made good
+        train(toy, tmp_path, *SCHEDULE, "run={total_steps: 5, eval_every_steps: 0}").wait()
+        assert read_metrics(tmp_path)[:5] == read_metrics(unbroken)
 
 
 def test_a_stop_file_stops_the_run_unless_it_is_a_leftover(toy, tmp_path):
@@ -138,12 +141,19 @@ def test_a_stop_file_stops_the_run_unless_it_is_a_leftover(toy, tmp_path):
 
 
 def test_checkpoints_go_by_minutes_too(toy, tmp_path):
-    train(toy, tmp_path, "run.total_steps=3", "checkpoint.every_steps=0", "checkpoint.every_minutes=1e-9").wait()
+    train(
+        toy,
+        tmp_path,
+        "run.total_steps=3",
+        "checkpoint.every_steps=0",
+        "checkpoint.every_minutes=1e-9",
+        "checkpoint.keep_best=false",
+    ).wait()
     assert Checkpoints(tmp_path).steps() == [3, 2]
 
 
 def test_a_kill_between_the_two_models_saves_keeps_the_only_checkpoint(toy, unbroken, tmp_path):
-    settings = [*SCHEDULE, "checkpoint.every_steps=1", "checkpoint.keep=1"]
+    settings = [*SCHEDULE, "checkpoint.every_steps=1", "checkpoint.keep=1", "checkpoint.in_background=false"]
     train(toy, tmp_path, *settings, faults=[fault("checkpoint", 4, send, signal.SIGKILL)]).wait(-signal.SIGKILL)
     assert [path.name for path in tmp_path.glob("checkpoints/partial/*")] == ["policy"]
     job = train(toy, tmp_path, *settings).wait()
@@ -165,7 +175,7 @@ def test_random_kills(toy, tmp_path):
 
 
 def test_a_kill_during_the_export_is_made_good(toy, unbroken, tmp_path):
-    last_export = fault("sync", 4 + 3 + 2, send, signal.SIGKILL)  # after the rollouts and the evaluations
+    last_export = fault("sync", 4 + 3 + 1 + 2, send, signal.SIGKILL)  # rollouts, evaluations, best_model/
     train(toy, tmp_path, *SCHEDULE, faults=[last_export]).wait(-signal.SIGKILL)
     assert (tmp_path / "model").exists() and not (tmp_path / "reward_model").exists()
     train(toy, tmp_path, *SCHEDULE).wait()

@@ -5,6 +5,7 @@ const CHART_GROUPS = {
   "Learning": {
     "val/acc": "Held-out accuracy",
     "reward/acc": "Training accuracy",
+    "val/score": "Held-out score",
     "rollout/response_length": "Response length (tokens)",
     "actor/entropy": "Entropy (nats)",
     "val/step_accuracy": "Held-out step accuracy",
@@ -159,7 +160,10 @@ function chart(metric, title, runs, view) {
     } else if (weight) {
       plot.append(svg("polyline", { class: "raw", points: points(line.x, line.y).join(" "), stroke }));
     }
-    plot.append(svg("polyline", { class: "curve", points: points(line.x, smooth(line.y, weight)).join(" "), stroke }));
+    // No line joins figures from before and after a change of the validation set or its grading.
+    const starts = metric.startsWith("val/") ? line.members.flatMap((run) => run.period_starts.map((step) => along(run, step, view))) : [];
+    const periods = Map.groupBy(points(line.x, smooth(line.y, weight)), (_, index) => starts.filter((start) => start <= line.x[index]).length);
+    for (const part of periods.values()) plot.append(svg("polyline", { class: "curve", points: part.join(" "), stroke }));
     if (line.x.length <= 15) {
       plot.append(...line.x.map((at, index) => svg("circle", { cx: x(at), cy: y(line.y[index]), r: 2.4, fill: stroke })));
     }

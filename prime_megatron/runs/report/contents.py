@@ -1,5 +1,6 @@
 """What the page says about each run, within a size that does not depend on the runs."""
 
+import json
 import os
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -10,8 +11,11 @@ import yaml
 
 from prime_megatron.config.loading import by_dotted_key
 from prime_megatron.errors import UserError
+from prime_megatron.runs.best_model import better_models, collapse_notice
+from prime_megatron.runs.checkpoints import MANIFEST, Checkpoints
+from prime_megatron.runs.history import History, period_starts
 from prime_megatron.runs.metrics import CHANGES_FILE, METRICS_FILE, OUTCOME_FILE, WARNINGS_FILE, Journal, finite
-from prime_megatron.runs.progress import Summary, format_duration
+from prime_megatron.runs.progress import format_duration
 from prime_megatron.runs.report.curves import Curves
 from prime_megatron.runs.report.encoding import to_json
 from prime_megatron.runs.report.excerpts import describe_samples, shorten
@@ -46,23 +50,28 @@ def describe_runs(run_dirs: Sequence[Path]) -> list[dict[str, Any]]:
 
 
 def _describe(folder: Path, name: str, run_count: int) -> dict[str, Any]:
-    curves, summary, responses = Curves(), Summary(), 0
+    curves, history, responses = Curves(), History(period_starts(folder)), 0
     for record in Journal(folder / METRICS_FILE):
         tokens, length = finite(record.get("rollout/tokens")), finite(record.get("rollout/response_length"))
         if tokens and length and "rollout/total_responses" not in record:  # version 0.1.0 did not count them
             record["rollout/total_responses"] = responses = responses + round(min(tokens / length, 1e12))
         curves.add(record)
-        summary.add(record)
+        history.add(record)
+    summary, outcome = history.summary, _read(folder / OUTCOME_FILE, _MAX_MESSAGE_CHARACTERS).strip()
     described_curves, curve_notes = curves.describe(_CURVES_BYTES // run_count)
     warnings, warning_notes = _messages(folder, WARNINGS_FILE, _WARNINGS_BYTES // run_count)
     onsets = [warning["since"] for warning in warnings if "since" in warning]
     samples, sample_notes = describe_samples(folder, _SAMPLES_BYTES // run_count, onsets[:3])
     return {
         "name": name,
-        "status": _read(folder / OUTCOME_FILE, _MAX_MESSAGE_CHARACTERS).strip() or _unfinished(folder),
+        "status": outcome or _unfinished(folder),
+        "collapsed": collapse_notice(folder, history, outcome),
+        "remarks": [*better_models(folder, history), *summary.caveats()],
+        "period_starts": history.period_starts[-100:],
+        "validation": _validation_fingerprint(folder),
         "step": summary.step,
         "duration": format_duration(summary.seconds),
-        "held_out": {metric: [first, summary.last[metric]] for metric, first in summary.first.items()},
+        "held_out": {name: [summary.first[name], summary.last[name]] for name in summary.shown_metrics()},
         "peaks": summary.peak,
         "changes": _messages(folder, CHANGES_FILE, _WARNINGS_BYTES // 3 // run_count)[0],
         "curves": described_curves,
@@ -71,6 +80,16 @@ def _describe(folder: Path, name: str, run_count: int) -> dict[str, Any]:
         **_config(folder, _CONFIG_BYTES // run_count),
         "notes": {"curves": curve_notes, "samples": sample_notes, "warnings": warning_notes},
     }
+
+
+def _validation_fingerprint(folder: Path) -> str | None:
+    """Of `data.val_files`, as the newest checkpoint has it."""
+    checkpoints = Checkpoints(folder)
+    try:
+        manifest = json.loads((checkpoints.path(checkpoints.steps()[0]) / MANIFEST).read_bytes())
+        return shorten(str(manifest["contents"]["data.val_files"]), 64)
+    except (LookupError, OSError, TypeError, ValueError):  # no checkpoint, one of an older version, or a damaged one
+        return None
 
 
 def _read(path: Path, limit: int) -> str:

@@ -3,6 +3,7 @@
 const RUN_COLOURS = ["#2f6fe4", "#e8791a", "#16a085", "#c8459b", "#8a63e0", "#a39510", "#d9453d", "#2aa5cf"];
 const HELD_OUT = {
   "val/acc": "Held-out accuracy",
+  "val/score": "Held-out score",
   "val/step_accuracy": "Held-out step accuracy",
   "val/first_error_accuracy": "Held-out first-error accuracy",
   "val/f1": "Held-out first-error F1",
@@ -11,11 +12,20 @@ const HELD_OUT = {
 function heldOut(run, metric) {
   if (!run.held_out[metric]) return null;
   const [[firstStep, first], [lastStep, last]] = run.held_out[metric];
-  if (firstStep === lastStep) return { value: percent(last), detail: `at step ${number(lastStep)}` };
-  const change = el(last >= first ? "span.good" : "span.bad", `${last >= first ? "+" : ""}${(100 * (last - first)).toFixed(1)} points`);
+  const show = metric === "val/score" ? number : percent;
+  if (firstStep === lastStep) return { value: show(last), detail: `at step ${number(lastStep)}` };
+  const gain = metric === "val/score" ? number(last - first) : `${(100 * (last - first)).toFixed(1)} points`;
+  const change = el(last >= first ? "span.good" : "span.bad", `${last >= first ? "+" : ""}${gain}`);
   const [peakStep, top] = run.peaks[metric];
-  const peak = top > last && peakStep !== firstStep && el("div.note.peak", `peak ${percent(top)} at step ${number(peakStep)}`);
-  return { value: `${percent(first)} → ${percent(last)}`, peak, detail: [change, `, step ${number(firstStep)} to ${number(lastStep)}`, peak] };
+  const peak = top > last && peakStep !== firstStep && el("div.note.peak", `peak ${show(top)} at step ${number(peakStep)}`);
+  return { value: `${show(first)} → ${show(last)}`, peak, detail: [change, `, step ${number(firstStep)} to ${number(lastStep)}`, peak] };
+}
+
+// Whether the last model has collapsed, and where a better one is.
+function remarks(run) {
+  const lines = [...run.collapsed, ...run.remarks];
+  if (!lines.length) return null;
+  return el(run.collapsed.length ? "div.warning.verdict" : "p.muted.verdict", runPrefix(run), lines.join(" "));
 }
 
 // `sft` and `train-prm` have configs of the same shape, whose algorithm they do not use.
@@ -40,9 +50,12 @@ function singleOverview(run) {
         return result && figure(label, result.value, result.detail);
       }),
       latest("val/loss", "Held-out loss", number),
-      latest("reward/acc", "Training accuracy", percent),
+      run.curves["reward/acc"]?.x.at(-1) >= (run.curves["reward/score"]?.x.at(-1) ?? 0)
+        ? latest("reward/acc", "Training accuracy", percent)
+        : latest("reward/score", "Training score", number),
       latest("rollout/response_length", "Response length", (tokens) => `${number(tokens)} tokens`),
       figure("Steps", number(run.step), `in ${run.duration}`)),
+    remarks(run),
   ];
 }
 
@@ -64,7 +77,14 @@ function comparisonOverview(runs, redraw) {
   });
   const all = button("all", () => show(() => true));
   const headings = ["Run", all, "Method", "Steps", "Time", ...metrics.map((metric) => HELD_OUT[metric]), "Status"];
-  return [el("h1", `${runs.length} runs`), table(headings, rows)];
+  const evaluated = runs.filter((run) => Object.keys(run.held_out).length);
+  const apart = evaluated.some((run) => evaluated.some((other) => !sameValidation(run, other)));
+  return [
+    el("h1", `${runs.length} runs`),
+    apart && el("div.warning.verdict", "These runs were evaluated on different validation sets, so their held-out figures cannot be compared."),
+    table(headings, rows),
+    runs.filter((run) => run.collapsed.length).map(remarks),
+  ];
 }
 
 // The first saved samples from the step at which a warning's cause began.

@@ -101,7 +101,7 @@ function responseCard(response, credit, scale, graded) {
   const rewards = !response.omitted && response.process_rewards?.reduce((sum, value) => sum + value, 0);
   const card = el("article.card.response",
     el("div.row",
-      graded || response.acc ? verdict(response.acc) : el("b.muted", "no ground truth"),
+      response.acc !== null && (graded || response.acc ? verdict(response.acc) : el("b.muted", "no ground truth")),
       el("span.muted", `score ${number(response.score)}`),
       typeof rewards === "number" && el("span.muted", `process reward ${signed(rewards)}`),
       el("span.muted", count(length, "token"), response.step_count > 0 && ` in ${count(response.step_count, "step")}`),
@@ -138,7 +138,7 @@ function responseCard(response, credit, scale, graded) {
 
 // For the pickers: "3 (2 of 4 wrong)".
 function withWrongCount(name, groups) {
-  const graded = groups.flatMap((group) => (group.ground_truth === "" ? [] : group.responses));
+  const graded = groups.flatMap((group) => (group.ground_truth === "" ? [] : group.responses)).filter((response) => response.acc !== null);
   const wrong = graded.filter((response) => response.acc < 1).length;
   return graded.length ? `${name} (${wrong ? `${wrong} of ${graded.length} wrong` : "all right"})` : name;
 }

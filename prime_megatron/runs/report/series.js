@@ -2,13 +2,20 @@
 
 const INCIDENTAL_KEYS = ["run.seed", "run.dir", "tracking.name", "cluster.job_name"];
 
+// By the files' contents where both runs have recorded them, and otherwise by their names.
+function sameValidation(run, other) {
+  const same = (key) => run.settings[key] === other.settings[key];
+  return same("eval.max_prompts") && (run.validation && other.validation ? run.validation === other.validation : same("data.val_files"));
+}
+
 // Gives each run its `family`: the runs whose settings differ only by the seed, itself among them.
 function findFamilies(runs) {
   const signature = (run) => JSON.stringify(Object.entries(run.settings).filter(([key]) => !INCIDENTAL_KEYS.includes(key)));
   const alike = Map.groupBy(runs, signature);
   for (const run of runs) {
     const family = alike.get(signature(run));
-    run.family = new Set(family.map((each) => each.settings["run.seed"])).size > 1 ? family : [run];
+    const seeds = new Set(family.map((each) => each.settings["run.seed"]));
+    run.family = seeds.size > 1 && family.every((first) => family.every((second) => sameValidation(first, second))) ? family : [run];
   }
 }
 

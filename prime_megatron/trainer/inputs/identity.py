@@ -21,7 +21,6 @@ class Identity:
     command: Command
     fingerprints: dict[str, str]
     """Of the models, and of the training rows as they are understood. A resumed run must find them unchanged."""
-    data_files: Sequence[Path] = ()
     earlier_data: Callable[[], Collection[str]] = tuple
     """The fingerprints that earlier versions gave the same training rows. Slow, so it is called only on a mismatch."""
     contents: dict[str, str] = field(default_factory=dict)
