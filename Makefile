@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without bytecode, every process spends seconds compiling the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-tool quickstart test lint test-slow test-vllm test-kernels test-slurm test-image-stack bench bench-gpu docs
+.PHONY: demo demo-tool quickstart test lint test-slow test-vllm test-kernels test-slurm test-image-stack test-gpu-paths gpu-check bench bench-gpu docs
 
 quickstart: .venv/installed
 	$(BIN)/prime-megatron train quickstart
@@ -64,6 +64,10 @@ test-image-stack: .venv/installed-dev
 	.cache/image-stack/bin/python -m pytest -n 2 --dist loadfile \
 		-m 'not gpu and not kernels' tests/backend tests/workers tests/runs/test_checkpoint_format.py \
 		tests/trainer/test_layouts.py tests/trainer/test_model_kinds.py tests/trainer/test_turns.py
+
+test-gpu-paths: .venv/installed-dev
+	.ci/env/image-stack.sh
+	.cache/image-stack/bin/python -m pytest -n 2 --dist worksteal -m gpu_paths tests/gpu_paths
 
 bench: .venv/installed
 	.ci/env/trl.sh

@@ -35,6 +35,8 @@ def make_inputs(folder):
         tokenizer_object=core, eos_token="<eos>", unk_token="<unk>", chat_template=TEMPLATE
     )
     save_tiny(folder / "model", tokenizer, family="qwen2", vocab_size=len(words), spread=0.02, **SHAPE)
+    experts = {"family": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 8, "head_dim": 32}
+    save_tiny(folder / "experts", tokenizer, vocab_size=len(words), spread=0.02, **SHAPE | experts)
     save_tiny(folder / "prm", family="qwen2", task="TokenClassification", seed=1, spread=0.1, **SHAPE)
 
     if real := os.environ.get("PRIME_MEGATRON_TEST_DATA"):
@@ -50,17 +52,18 @@ def make_inputs(folder):
     return folder
 
 
-def smaller(preset, folder, prompts=6, n=4):
+def smaller(preset, folder, prompts=6, n=4, length=32):
     files = [f"{folder}/gsm8k.jsonl", *[f"{folder}/apps.jsonl"] * (preset == "prime_7b")]
     own = {
         "prime_7b": ["actor.prompts_per_update=4", "reward_model.prompts_per_update=4"],
         "pure_7b": [f"reward_model.path={folder}/prm"],
         "dapo_32b": ["actor.prompts_per_update=4", "algorithm.overlong_buffer.len=8"],
     }
+    own |= {"prime_7b_lora": own["prime_7b"], "dapo_30b_a3b": [*own["dapo_32b"], f"model.path={folder}/experts"]}
     return [
         f"model.path={folder}/model",
         f"data={json.dumps({'train_files': files, 'val_files': [f'{folder}/held_out.jsonl']})}",
-        f"data={{prompts_per_step: {prompts}, max_response_length: 32}}",
+        f"data={{prompts_per_step: {prompts}, max_response_length: {length}}}",
         f"rollout.n={n}",
         "eval.n=1",
         "run.total_steps=3",

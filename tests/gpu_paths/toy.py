@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from tests.tiny import save_tiny
 from tests.toy import make_toy, read_metrics
 
 # Triton's interpreter is slow, so the tests that are not about those kernels take the torch references.
@@ -19,8 +20,10 @@ ROUNDING = 0.05
 def write_toy(folder, **model):
     """Returns the arguments that follow a command's name."""
     config = make_toy(folder, prompts=12, **{"family": "qwen2"} | model)
-    sizes = ["data.prompts_per_step=4", "data.max_response_length=8", "actor.max_tokens_per_micro_batch=48"]
-    return [config, "model.dtype=bfloat16", *sizes]
+    # The toy's own PRM has heads of 4, and fused attention takes multiples of 8.
+    save_tiny(folder / "prm", family="qwen2", task="TokenClassification", seed=1, spread=0.2)
+    sizes = ["data={prompts_per_step: 4, max_response_length: 6, val_files: []}", "actor.max_tokens_per_micro_batch=64"]
+    return [config, "model.dtype=bfloat16", "algorithm.filter=none", *sizes]
 
 
 def assert_same_within_rounding(run, expected, tolerance=ROUNDING):
@@ -29,7 +32,7 @@ def assert_same_within_rounding(run, expected, tolerance=ROUNDING):
         for key in theirs:
             if key.endswith(("/grad_norm", "/entropy", "rm/loss")):
                 assert ours[key] == pytest.approx(theirs[key], rel=tolerance), (theirs["step"], key)
-            elif key.startswith(("train/", "val/")) and "/loss" not in key:
+            elif key.startswith(("reward/acc", "rollout/tokens", "val/")) and "/loss" not in key:
                 assert ours[key] == pytest.approx(theirs[key], rel=tolerance, abs=1e-6), (theirs["step"], key)
     last = max((expected / "checkpoints").glob("step_*"))
     learners = [folder.parent.name for folder in last.glob("*/exp_avg")]

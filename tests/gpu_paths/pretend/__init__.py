@@ -1,4 +1,4 @@
-"""A strict pretend GPU, on which a CPU build of torch runs the product's CUDA, NCCL and TransformerEngine paths.
+"""A strict pretend GPU, on which a machine without one runs the product's CUDA, NCCL and TransformerEngine paths.
 
 Tensors stay in host memory and hold real numbers. Each storage carries a label that says where CUDA would keep it, and
 every operator is checked against the rules that CUDA and NCCL enforce. This finds mistakes in our code and in our use

@@ -27,6 +27,6 @@ def packed_attention(q, k, v, query_offsets, key_offsets, longest_query, longest
 
 
 def flash_attention_forward(q, k, v, query_offsets, key_offsets, longest_query, longest_key, *options, scale):
-    """`torch.ops.aten._flash_attention_forward`, which a CPU build lacks."""
+    """`torch.ops.aten._flash_attention_forward`, which has no kernel for the CPU."""
     assert options == (0.0, True, False), "only causal attention without dropout is written here"
     return [packed_attention(q, k, v, query_offsets, key_offsets, longest_query, longest_key, scale)]

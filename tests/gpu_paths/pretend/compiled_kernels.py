@@ -129,6 +129,11 @@ def rmsnorm_bwd(gradient, x, inverse_rms, weight, *_):
     return x_gradient.to(x.dtype), (gradient * unit).flatten(0, -2).sum(0).to(weight.dtype)
 
 
+def scaled_masked_softmax_forward(x, masked, scale):
+    require_on_gpu("the fused softmax", x, masked)
+    return (x.float() * scale).masked_fill(masked, -10000).softmax(-1).to(x.dtype)
+
+
 def multi_tensor_l2norm(chunk_size, overflow, lists, per_tensor):
     require_on_gpu("the fused norm", lists)
     return torch.cat([tensor.flatten() for tensor in lists[0]]).norm().reshape(1), None

@@ -24,6 +24,9 @@ class Stream:
     def synchronize(self):
         waits.host_waits("synchronize")
 
+    def is_capturing(self):
+        return bool(waits.capturing)
+
     def record_event(self, *_):
         return Stream()
 
@@ -76,6 +79,7 @@ def install():
     torch.cuda.current_device = lambda: int(os.environ.get("LOCAL_RANK", 0))
     torch.cuda.synchronize = lambda *_: waits.host_waits("synchronize")
     torch.cuda.random.get_rng_state = torch.cuda.get_rng_state
+    torch.accelerator.current_stream = torch.cuda.current_stream
     torch.cuda.Stream = torch.cuda.Event = Stream
     torch.Tensor.record_stream = lambda *_: None
     torch.cuda.CUDAGraph = Graph

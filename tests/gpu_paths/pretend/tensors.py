@@ -97,7 +97,7 @@ class DeviceView(TorchFunctionMode):
                 return _FOR_ANY_TENSOR[name](*args, **kwargs)
             if name in _FOR_GPU_TENSORS and location(first) != HOST:
                 return _FOR_GPU_TENSORS[name](*args, **kwargs)
-        if name in ("device", "_parse_to"):  # a CPU build cannot tell which kind of device a bare number is
+        if name in ("device", "_parse_to"):  # without a GPU, torch cannot tell which kind of device a bare number is
             return function(*((f"{GPU}:{first}", *args[1:]) if isinstance(first, int) else args), **kwargs)
         return _call_and_label(function, name, args, kwargs)
 
