@@ -73,7 +73,7 @@ def is_math_shepherd(row: Row) -> bool:
 
 def _split_question(text: str) -> tuple[str, str]:
     """Both datasets join the two with a space, as their PRMs' formats do again. So no text is lost to a wrong guess."""
-    numbered = [match for match in re.finditer(r"\s*(?=Step 1:)", text) if text[: match.start()].strip()]
+    numbered = [match for match in re.finditer(r"\s*(?=[Ss]tep 1:)", text) if text[: match.start()].strip()]
     for matches in (numbered[:1], *(list(re.finditer(pattern, text)) for pattern in _FIRST_STEP)):
         if matches:
             return text[: matches[-1].start()], text[matches[-1].end() :]
