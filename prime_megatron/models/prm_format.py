@@ -60,4 +60,6 @@ def follow_format(settings: RewardModelConfig, folder: Path) -> tuple[RewardMode
     ]
     if chosen == "rlhflow" and "step_separator" in given and "step_separator" not in own:
         warnings.append("reward_model.step_separator has no effect: in RLHFlow's format each step is a user's turn.")
-    return RewardModelConfig.model_validate({"format": chosen} | own | given), warnings
+    followed = RewardModelConfig.model_validate({"format": chosen} | own | given)
+    # What follows the PRM stays unset, so that a run's saved config does not force this PRM's format on another.
+    return RewardModelConfig.model_construct(set(given), **dict(followed)), warnings

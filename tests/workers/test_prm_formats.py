@@ -144,6 +144,8 @@ def test_score_the_worker_and_a_prm_trained_further_equal_transformers(tmp_path,
     settings += [f"data.train_files={tmp_path / 'rows.json'}", "prm_training={head_lr: 1e-9, solutions_per_step: 1}"]
     train_prm(load_config(config, settings), Supervision())
     assert scored(tmp_path, tmp_path / "run/reward_model") == expected
+    saved = load_config(tmp_path / "score/config.yaml").reward_model  # it leaves the next PRM its own format
+    assert not saved.model_fields_set & {"prompt", "step_separator"}
 
 
 def test_pure_reads_a_prm_in_its_own_format_and_leaves_out_what_does_not_fit(tmp_path):
