@@ -4,9 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from prime_megatron.config.residency import ModelName
-from prime_megatron.errors import UserError, writing
-from prime_megatron.models.architecture import Architecture, read_model_config
-from prime_megatron.models.tensors import adapter_specs, tensor_specs
+from prime_megatron.errors import UserError
 from prime_megatron.runs.checkpoints import MANIFEST, Checkpoints, Damaged, read_manifest
 from prime_megatron.runs.integrity import find_damage
 from prime_megatron.support.text import printable
@@ -37,23 +35,7 @@ def export(source: Path, out: Path, model: ModelName | None = None) -> None:
     if model not in manifest.learners:
         raise UserError(f"{folder} holds no {model}, only: {', '.join(manifest.learners)}")
 
-    import torch
+    from prime_megatron.runs.exporting import write_export  # it imports torch
 
-    from prime_megatron.models.adapters import write_adapter
-    from prime_megatron.models.files import write_model
-    from prime_megatron.models.prm_format import format_record
-    from prime_megatron.runs.implicit_reference import reference_record
-    from prime_megatron.runs.weights import read_stored, read_weights
-
-    files, head = folder / model / "files", manifest.learners[model].head
-    shape = Architecture.from_folder(files)
-    specs = tensor_specs(shape, head)
-    dtype = getattr(torch, read_model_config(files)["dtype"])
-    changes = format_record(manifest.config["reward_model"]) if manifest.command == "train-prm" else {}
-    if manifest.command == "train" and model == "reward_model":
-        changes = reference_record(manifest.config)
-    with writing(out):
-        write_model(out.resolve(), files, head, specs, read_weights(folder / model, specs), dtype, changes)
-        if adapter := manifest.learners[model].adapter:
-            write_adapter(out, adapter, shape, read_stored(folder / model, adapter_specs(shape, adapter.rank)), dtype)
+    write_export(folder, manifest, model, out)
     print(printable(f"Wrote the {model.replace('_', ' ')} of step {manifest.step} to {out}."))

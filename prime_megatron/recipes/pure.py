@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 class Pure(Recipe):
     defaults = {"algorithm": {"kl_coef": 0.001, "kl_kind": "low_var_kl", "mask_step_separators": True}}
     reward_model = "step"
-    outcome = "acc"
 
     def conflicts(self) -> Iterable[str]:
         algorithm, reward_model = self.algorithm, self.reward_model_config

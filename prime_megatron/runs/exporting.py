@@ -14,6 +14,7 @@ from prime_megatron.models.files import write_model
 from prime_megatron.models.prm_format import format_record
 from prime_megatron.models.tensors import adapter_specs, tensor_specs
 from prime_megatron.runs.checkpoints import Manifest
+from prime_megatron.runs.implicit_reference import reference_record
 from prime_megatron.runs.weights import read_stored, read_weights
 
 
@@ -26,6 +27,8 @@ def write_export(
     specs = tensor_specs(shape, state.head)
     dtype = getattr(torch, read_model_config(folder / "files")["dtype"])
     changes = format_record(manifest.config["reward_model"]) if manifest.command == "train-prm" else {}
+    if manifest.command == "train" and model == "reward_model":
+        changes = reference_record(manifest.config)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for item in read_weights(folder, specs):

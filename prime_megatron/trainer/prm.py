@@ -15,8 +15,8 @@ from prime_megatron.backend.model import Model
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import check_attention
 from prime_megatron.config import Config
+from prime_megatron.config.commands import supervised_warnings
 from prime_megatron.config.residency import ModelName
-from prime_megatron.config.unused import supervised_warnings
 from prime_megatron.data.prm_encoder import PrmEncoder, rendering_record
 from prime_megatron.data.stepwise import LabelledSolution
 from prime_megatron.data.stream import permutation, render_question

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from prime_megatron.cli.export import export
+from prime_megatron.cli.preflight import config_for
 from prime_megatron.config import load_config
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.errors import UserError
@@ -113,8 +114,8 @@ def test_late_steps_are_read_in_windows_and_an_overlong_one_has_no_score(toy, tm
 
 def test_a_function_is_scored_in_place_of_the_prm(toy, tmp_path, capsys):
     (tmp_path / "own.py").write_text("def judge(question, steps):\n    return [-1 if s == 'b1' else 1 for s in steps]")
-    more = ["algorithm.name=pure", f"reward_model.function={tmp_path / 'own.py'}:judge"]
-    [figures] = score(load_config(toy, [*settings(toy, tmp_path, "prm"), *more]), Supervision()).values()
+    own = [*settings(toy, tmp_path, "prm"), f"reward_model.function={tmp_path / 'own.py'}:judge"]
+    [figures] = score(config_for("score", str(toy), own), Supervision()).values()
     assert [row["step_scores"] for row in read_rows(tmp_path)] == [[1, -1, 1, 1][: len(steps)] for steps in STEPS]
     # It names step 1 wherever there is one: that is four of the six errors, and the three right rows have one step.
     assert [row["label"] for row in ROWS] == [-1, 0, 1, 2, -1, 1, 1, 1, -1]

@@ -145,7 +145,7 @@ def test_score_the_worker_and_a_prm_trained_further_equal_transformers(tmp_path,
     train_prm(load_config(config, settings), Supervision())
     assert scored(tmp_path, tmp_path / "run/reward_model") == expected
     saved = load_config(tmp_path / "score/config.yaml").reward_model  # it leaves the next PRM its own format
-    assert not saved.model_fields_set & {"prompt", "step_separator"}
+    assert not saved.model_fields_set & {"format", "prompt", "step_separator"}
 
 
 def test_pure_reads_a_prm_in_its_own_format_and_leaves_out_what_does_not_fit(tmp_path):
@@ -161,7 +161,7 @@ def test_pure_reads_a_prm_in_its_own_format_and_leaves_out_what_does_not_fit(tmp
     assert len(single) > 1
     for row in single:
         assert row["step_scores"] == margins(chances(row["prompt"].removesuffix("="), [row["response"]]))
-    assert read_metrics(run)[-1]["prm/unscored_steps"] > 0
+    assert 0 < read_metrics(run)[-1]["prm/unscored_steps"] == sum(row["step_scores"].count(None) for row in rows)
 
 
 def test_our_own_prm_keeps_the_prompt_that_it_was_trained_with_and_learns_soft_labels(tmp_path):
