@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from prime_megatron.cli import main
-from prime_megatron.config import load_config
 from tests.jobs import Forked
 from tests.toy import read_metrics
 
@@ -36,7 +35,6 @@ def test_it_reports_exports_and_evaluates():
 )
 def test_it_trains_on_and_lists_only_what_really_changes(arguments, also_changed):
     before = read_metrics("run")
-    also_changed = also_changed if load_config("config.yaml").outcome == "score" else []
     Forked("train", *arguments, "run.total_steps=4").wait()
     changes = json.loads(Path("run/changes.jsonl").read_text())
     assert changes == {"step": 2, "message": "; ".join(["run.total_steps: 2 -> 4", *also_changed])}

@@ -18,6 +18,7 @@ from tests.faults import (
     limit_file_size,
     send,
     spoil_gradient,
+    wait_for,
 )
 from tests.jobs import TORCHRUN, Forked, Started, train, wait_until
 from tests.toy import make_toy, read_metrics, read_weights
@@ -160,7 +161,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(toy, tmp_path):
     if not shutil.which("unshare") or subprocess.run([*wrapper, "true"], capture_output=True).returncode:
         pytest.skip("needs user namespaces, to mount a small file system")
     arguments = ["-m", "prime_megatron", "train", toy, f"run.dir={disk / 'run'}", *EVERY_STEP]
-    job = Started(*arguments, faults=[fault("rollout", 2, fill_disk, disk)], wrapper=wrapper).wait(1)
+    faults = [fault("rollout", 2, wait_for, disk / "run/checkpoints/step_000001"), fault("rollout", 2, fill_disk, disk)]
+    job = Started(*arguments, "data.val_files=[]", faults=faults, wrapper=wrapper).wait(1)
     assert last_line(job).startswith("Error: Cannot save step 2") and "Make room" in last_line(job)
     assert os.listdir(tmp_path / "run/checkpoints") == ["step_000001"]
     assert Checkpoints(tmp_path / "run").newest(pytest.fail).step == 1
