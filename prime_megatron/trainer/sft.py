@@ -13,7 +13,7 @@ from prime_megatron.backend.model import NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import check_attention
 from prime_megatron.config import Config
-from prime_megatron.config.unused import supervised_warnings
+from prime_megatron.config.commands import supervised_warnings
 from prime_megatron.data.examples import Example
 from prime_megatron.data.stream import permutation
 from prime_megatron.distributed.stopping import Supervision
