@@ -21,6 +21,8 @@ _PIECE_CHARACTERS = 1 << 20
 _TITLE_LINES = 50
 _DELIMITERS = ",\t;|"
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+# 1,250 is left alone, as a thousands separator is the likelier meaning in English-language data.
+_DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+),(\d\d?|\d{4,})|-?0,\d+")
 _ANSWER_COLUMNS = ("answer", "final_answer", "ground_truth", "expected_answer", "gt", "target")
 _RESPONSE_COLUMNS = ("response", "completion", "output", "solution", "input")
 
@@ -137,6 +139,8 @@ def _table(file: TextIO, name: str, known_columns: Collection[str]) -> Rows:
             # Tables joined with `cat` repeat the header, and one copied from a chat ends with its fence.
             if any(stripped) and stripped not in (header, ["```"]):
                 _encode("".join(cells), name, line)
+                if delimiter == ";":
+                    _refuse_decimal_commas(names, stripped, f"{name}, line {line}")
                 row = itertools.zip_longest(header, cells)
                 yield line, to_json({key: _cell_value(key, cell) if cell else None for key, cell in row if key})
             line = skipped + reader.line_num + 1
@@ -144,6 +148,16 @@ def _table(file: TextIO, name: str, known_columns: Collection[str]) -> Rows:
         raise UserError(
             f"{name}, line {line}: a double quote is not closed, or is not doubled inside its cell ({error})."
         ) from error
+
+
+def _refuse_decimal_commas(columns: list[str], cells: list[str], place: str) -> None:
+    """Spreadsheets put `;` between cells where the comma is the decimal sign, but 2,5 may also be two numbers."""
+    for column, cell in zip(columns, cells, strict=False):
+        if column in _ANSWER_COLUMNS and _DECIMAL_COMMA.fullmatch(cell):
+            raise UserError(
+                f"{place}: the answer {cell} may have a decimal comma, since the file has ';' between its cells. "
+                "Save it with decimal points. If this is a list, save the file with ',' between its cells."
+            )
 
 
 def _cell_value(header: str, cell: str) -> Any:

@@ -127,3 +127,10 @@ def test_an_array_reads_the_same_wherever_its_pieces_end(monkeypatch, rows, piec
     monkeypatch.setattr(text_files, "_PIECE_CHARACTERS", piece)
     file = io.BytesIO(json.dumps(rows, indent=indent).encode())
     assert [json.loads(row) for _, row in text_files.read_text(file, "a", ".json", ())] == rows
+
+
+@pytest.mark.parametrize("answer", ["2,5", "-0,125", "1.250,75", "3,14159"])
+def test_a_decimal_comma_between_semicolons_is_refused(answer, load, pairs):
+    with pytest.raises(UserError, match=f"line 3: the answer {answer} may have a decimal comma"):
+        load(f"question;answer\n1,5?;(2, 5)\nHalf?;{answer}\n", "set.csv")
+    assert pairs(load(f'question,answer\nRoots?,"{answer}"\n', "set.csv")) == [("Roots?", answer)]
