@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NoReturn
 
 from prime_megatron.rewards.math import words
-from prime_megatron.rewards.math.numbers import compact, compare_times, is_rounding, last_place, plain_number
+from prime_megatron.rewards.math.numbers import compact, compare_numbers, compare_times, plain_number
 from prime_megatron.rewards.math.reading import INEQUALITIES, Part, Reading, Side, elements, read, set_members
 from prime_megatron.rewards.math.tokens import outermost, tokenise
 
@@ -44,8 +44,8 @@ def compare_plainly(gold: str, answer: str) -> bool | None:
 
 
 def compare(gold: str, answer: str, algebra: Algebra) -> bool:
-    if gold.isdecimal() and answer.isdecimal() and (gold + answer).isascii():
-        return gold.lstrip("0") == answer.lstrip("0")
+    if (verdict := compare_numbers(gold, answer)) is not None:  # most answers, which need no reading
+        return verdict
     given = read(answer)
     readings = dict.fromkeys((read(gold), read(gold, is_gold=True)))
     return any(_Comparison(algebra).readings(expected, given) for expected in readings)
@@ -53,6 +53,8 @@ def compare(gold: str, answer: str, algebra: Algebra) -> bool:
 
 def normal_form(answer: str) -> str:
     """Return the same text for answers that differ only in their looks, or in how a rational number is written."""
+    if len(answer) < 1000 and (number := plain_number(answer)) is not None:
+        return str(number)
     reading = read(answer)
     sides = [side for part in reading.parts for side in part.sides]
     if reading.letter or reading.is_set or len(sides) != 1 or sides[0].words or "percent" in sides[0].units:
@@ -185,6 +187,8 @@ class _Comparison:
         ours, theirs = self._exact_sides(expected.sides), self._exact_sides(given.sides)
         if not (ours and theirs):
             return False
+        if len(ours) > 2 and set(ours[:-1]) == set(theirs[:-1]):  # x = y = 1 is y = x = 1
+            theirs = (*ours[:-1], theirs[-1])
         if len(ours) > 1 and len(theirs) > 1 and not self._same_name(ours[0], theirs[0]):
             if any(side.words for side in ours + theirs):
                 return len(ours) == len(theirs) and all(map(self._sides, ours, theirs))
@@ -255,9 +259,8 @@ class _Comparison:
             return True
         if (verdict := compare_times(expected, given)) is not None:
             return verdict
-        ours, theirs = plain_number(expected), plain_number(given)
-        if ours is not None and theirs is not None:
-            return ours == theirs or is_rounding(abs(ours - theirs), abs(ours), last_place(expected, given))
+        if (verdict := compare_numbers(expected, given)) is not None:
+            return verdict
         our_items, their_items = elements(expected), elements(given)
         if our_items and their_items:
             if our_items[0] != their_items[0] or len(our_items[1]) != len(their_items[1]):

@@ -24,6 +24,7 @@ _NORMALIZATION = replace(LatexExtractionConfig().normalization_config, units=Fal
 _EXTRACTION = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=_NORMALIZATION)]
 _DIGITS = 20
 _MAX_DIGITS = 1000  # to which terms may cancel before their sum is taken for one that may be 0
+_TINY = 1e-10
 _APPROXIMATION = Fraction(1, 20)
 
 _BASE = re.compile(r"\d_\{?(\d+)\}?$")
@@ -154,11 +155,15 @@ def _gap(expected: Any, given: Any) -> tuple[Any, Any] | None:
     }
     try:
         first, second = (side.xreplace(point).doit() for side in (expected, given))
-        # Equal terms cancel exactly, so that 3 + 7^-80 is told from 3. Rounding noise changes with the precision.
+        # Equal terms cancel exactly, so that 3 + 7^-80 is told from 3.
+        difference, size = first - second, abs(first.evalf(_DIGITS))
         limit = _MAX_DIGITS // 10 if names else _MAX_DIGITS  # a factorial of a fraction is slow to compute
-        gap, finer = (abs((first - second).evalf(n, maxn=limit, strict=True)) for n in (_DIGITS, 2 * _DIGITS))
-        size = abs(first.evalf(_DIGITS))
-        return (finer, size) if size.is_finite and finer.is_finite and abs(gap - finer) <= finer / 10**10 else None
+        gap = abs(difference.evalf(_DIGITS, maxn=limit, strict=True))
+        if 0 < gap < _TINY * (1 + size):  # it may be rounding noise, which changes with the precision
+            finer = abs(difference.evalf(2 * _DIGITS, maxn=limit, strict=True))
+            if abs(gap - finer) > _TINY * finer:
+                return None
+        return (gap, size) if size.is_finite and gap.is_finite else None
     except Exception:  # noqa: BLE001 - sympy raises errors of every kind on formulas that have no numeric value
         return None
 

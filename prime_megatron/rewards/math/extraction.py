@@ -3,6 +3,7 @@
 import math
 import re
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from prime_megatron.data.boxes import BOX, box_content
@@ -111,10 +112,11 @@ def _without_markdown(line: str) -> str:
 
 
 def _restates(sentence: str, boxed: str) -> bool:
-    """Say whether a sentence after a box only points to it, or plainly speaks of its value and of no other number."""
+    """Say whether a sentence after a box only points to it, or states its value, after any verb, and no other."""
     said = [word.strip(".,:!*") for word in sentence.lower().split()]
     if words.points_to_box(said):
         return True
     numbers = set(map(normal_form, _NUMBER_IN_TEXT.findall(sentence)))
     others = [word for word in said if not plain_number(word.strip("$\\()"))]
-    return len(others) > 2 and numbers == {normal_form(boxed)} and words.is_name(others)
+    verbs = [word for word, after in pairwise(said) if after not in others and word.endswith(("s", "ed"))]
+    return len(others) > 2 and bool(verbs) and numbers == {normal_form(boxed)} and words.is_name(others)

@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 MAX_ANSWER_CHARACTERS = 4000
 
@@ -26,6 +27,7 @@ def compact(formula: str) -> str:
     return _SPACE.sub("", formula)
 
 
+@lru_cache(maxsize=4096)
 def plain_number(formula: str) -> Fraction | None:
     text = compact(formula)
     if len(text) > MAX_ANSWER_CHARACTERS:
@@ -49,6 +51,14 @@ def is_rounding(gap: Fraction, size: Fraction, place: Fraction) -> bool:
     """Say whether a value of that size, written as a decimal that ends at `place`, may be off by `gap`."""
     is_float_error = 0 < place <= _FLOAT_TOLERANCE and gap <= _FLOAT_TOLERANCE * size
     return is_float_error or (gap < place and gap <= _DECIMAL_TOLERANCE * size)
+
+
+def compare_numbers(gold: str, answer: str) -> bool | None:
+    """Compare two plain numbers, or return None."""
+    expected, given = plain_number(gold), plain_number(answer)
+    if expected is None or given is None:
+        return None
+    return expected == given or is_rounding(abs(expected - given), abs(expected), last_place(gold, answer))
 
 
 def compare_times(gold: str, answer: str) -> bool | None:

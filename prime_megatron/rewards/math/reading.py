@@ -48,7 +48,7 @@ class Reading(NamedTuple):
     letter: str = ""
     """Of a multiple-choice option. The parts are then the option's value, if that is given."""
     is_set: bool = False
-    """Whether the parts stood in braces."""
+    """Whether the parts stood in braces or had "or" between them, and so are no tuple."""
 
 
 @lru_cache(maxsize=4096)
@@ -71,7 +71,7 @@ def read(answer: str, is_gold: bool = False) -> Reading:
     if members is not None:
         tokens = members or [Token(r"\emptyset")]
     parts = _parts(tokens, frozenset(["degree"] if degrees else []))
-    return Reading(tuple(parts), text, letter, members is not None)
+    return Reading(tuple(parts), text, letter, members is not None or any(token.text == "or" for token in tokens))
 
 
 def set_members(formula: str) -> list[Token] | None:
@@ -141,8 +141,9 @@ def _without_choice(tokens: list[Token], is_gold: bool) -> tuple[str, list[Token
     if said[:1] in (["is"], ["are"]) and words.may_follow(said):
         return letter, []
     names_another = any(_CHOICE.fullmatch(token.text) for token in rest)
-    goes_on = bool(rest) and rest[0].text in (*_SEPARATORS, "/", "=", r"\cup", r"\cap")
-    if names_another or goes_on or not (is_gold or words.is_name([word for word in said if word != "or"])):
+    is_variable = joined(tokens[:length]) == letter
+    goes_on = bool(rest) and (is_variable or rest[0].text in (*_SEPARATORS, "/", "="))
+    if names_another or goes_on or not (is_gold or words.is_option(said)):
         return "", tokens
     return letter, rest
 
@@ -153,7 +154,7 @@ def _without_remark(tokens: list[Token]) -> list[Token]:
         if token.is_word and token.text in _ASIDES:
             value, remark = tokens[:index], as_words(tokens[index + 1 :])
             has_value = any(each.text == "=" or any(map(str.isdigit, each.text)) for each in value)
-            sets_cases_apart = token.text in remark or not words.is_name(["it", *remark])
+            sets_cases_apart = token.text in remark or not words.is_name(remark)
             if has_value and not sets_cases_apart and not words.is_domain([token.text, *remark]):
                 return value[:-1] if value[-1].text == "," else value
             break
@@ -174,7 +175,8 @@ def _parts(tokens: list[Token], units: frozenset[str]) -> Iterator[Part]:
         values[-1][2].update(joined(run).strip("()") for run in runs(stretch[start:]) if not run[0].is_word)
     separators = {separator for separator, _, _ in values[1:]}
     is_condition = any(token.text in INEQUALITIES for _, stretch, _ in values for token in stretch)
-    if is_condition and separators and separators <= {"and", "or"}:
+    variables = {frozenset(token.text for token in stretch if token.text.isalpha()) for _, stretch, _ in values}
+    if is_condition and separators <= {"and", "or"} and ("or" in separators or (separators and len(variables) == 1)):
         signs = {"": "", "and": AND, "or": OR}
         yield Part((Side(("".join(signs[separator] + joined(stretch) for separator, stretch, _ in values),)),))
         return

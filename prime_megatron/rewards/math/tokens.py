@@ -47,7 +47,7 @@ def tokenise(answer: str) -> list[Token]:
             elif sign in ("-", ".", "'") and token.is_word and (sign != "." or len(tokens[-2].text) < 3):
                 tokens.pop()  # non-negative; sq. ft; the farmers' market
         tokens.append(token)
-    return tokens[:-1] if len(tokens) > 1 and tokens[-1].text == "." else tokens
+    return tokens[:-1] if len(tokens) > 1 and tokens[-1].text in (".", ",", ";") else tokens
 
 
 def joined(tokens: Sequence[Token]) -> str:
@@ -101,7 +101,8 @@ def _unwrapped(text: str, in_text: bool = False, depth: int = 0) -> list[Token]:
             continue
         if is_group and before != "_" and (in_text or r"\text" in token.text or token.spaced or before == "^"):
             inner = _unwrapped(token.text[1:-1], in_text, depth + 1)
-            if inner and all(each.is_word for each in _with_words([Token("1"), *_spaced(inner)])[1:]):
+            is_choice = joined(inner) in ("A", "C")  # and no unit
+            if inner and not is_choice and all(each.is_word for each in _with_words([Token("1"), *_spaced(inner)])[1:]):
                 if before in ("^", r"\frac"):
                     tokens.pop()
                 tokens += _spaced(inner) + ([Token("/")] if before == r"\frac" else [])
@@ -118,17 +119,22 @@ def _spaced(tokens: list[Token]) -> list[Token]:
 def _with_words(tokens: list[Token]) -> list[Token]:
     """Mark the words. Outside text, letters are a product of variables unless they look like a word or stand by one."""
     marked: list[Token] = []
-    for token in tokens:
+    for token, following in zip(tokens, [*tokens[1:], Token("")], strict=False):
         text, before = token.text, marked[-1] if marked else Token("")
+        is_factor = following.text in ("+", "_") or (following.text == "^" and not words.measures([text]))
         if text in _FUNCTIONS:
             token = token._replace(text=f"\\{text} ")
+        elif text.lower() in ("and", "or", r"\&"):
+            token = token._replace(text="or" if text.lower() == "or" else "and", is_word=True)
         elif text in _LEFT_TO_THE_PARSER or not text[0].isalpha():
             pass
         elif len(text) == 1:
             after_value = before.text[-1:].isalnum() or before.text.endswith(("}", ")"))
             is_unit = token.in_text and text in words.UNIT_LETTERS and after_value
             token = token._replace(is_word=is_unit or "\u4e00" <= text <= "\u9fff")
-        elif token.in_text or text.lower() in words.BARE_UNITS or text in ("and", "or"):
+        elif is_factor and not token.in_text:
+            token = token._replace(is_word=text.removesuffix("s") == "unit")
+        elif token.in_text or text.lower() in words.BARE_UNITS:
             token = token._replace(is_word=True)
         elif before.text[-1:].isdigit() and not token.spaced:
             token = token._replace(is_word=len(text) > 3 and bool(words.measures([text])))
@@ -137,13 +143,13 @@ def _with_words(tokens: list[Token]) -> list[Token]:
         marked.append(token)
     # A short word, such as "Mia" or "a", is one by its neighbour.
     for index in (*range(len(marked)), *reversed(range(len(marked)))):
-        token, before, after = marked[index], marked[index - 1 : index], marked[index + 1 : index + 2]
+        token, left, right = marked[index], marked[index - 1 : index], marked[index + 1 : index + 2]
         if token.is_word or not token.text.replace("'", "").isalpha() or token.text in _LEFT_TO_THE_PARSER:
             continue
         if len(token.text) > 1:
-            is_word = not token.text.isupper() and any(map(_is_prose, before + after))
+            is_word = not token.text.isupper() and any(map(_is_prose, left + right))
         else:
-            is_word = token.text in "aAI" and any(_is_prose(each) and not words.is_verb(each.text) for each in after)
+            is_word = token.text in "aAI" and any(_is_prose(each) and not words.is_verb(each.text) for each in right)
         if is_word and (token.spaced or not index):
             marked[index] = token._replace(is_word=True)
     return marked

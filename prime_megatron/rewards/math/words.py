@@ -39,9 +39,10 @@ _CLASSES = {
         ball book box bag card coin egg car page night morning money radii foci
         个 元 米 厘米 千米 人 天 种 岁 度 次 秒 分钟 小时""",
     # What may follow a value, with or without a unit.
-    "A": """old long wide tall high deep away apart ago later earlier left remaining total altogether overall all
-        only exactly respectively apiece more fewer extra longer shorter older younger faster slower as many much
-        daily weekly monthly yearly now today rounded approx approximately""",
+    "A": """old long wide tall high deep away apart ago later earlier remaining respectively apiece more fewer extra
+        longer shorter older younger faster slower as many much daily weekly monthly yearly today rounded""",
+    # What may stand on either side of it.
+    "E": "exactly only approx approximately total altogether overall all now left",
     "O": "of per /",
     "D": "the a an each every both his her their its my our your this these that",
     "P": "in for on",
@@ -96,9 +97,9 @@ _AFTER = re.compile(
     r")?"
 )
 _BEFORE = re.compile(
-    r"(?:(?![#,])(?:[wxCNUMARODPTBV,$]|#(?=w?[NU])|(?<=[OPT])#)*[BV][CA]{0,2}"  # after 3 days, Mia will have
-    r"|(?:C|P?A),?)?"  # therefore; in total
-    r"(?:D?[RU]*R|A|D?[AR]?[AMV]O)?:?"  # the answer; exactly; a total of
+    r"(?:(?![#,])(?:[wxCNUMAERODPTBV,$]|#(?=w?[NU])|(?<=[OPT])#)*[BV][CE]{0,2}"  # after 3 days, Mia will have
+    r"|(?:C|P?E),?)?"  # therefore; in total
+    r"(?:D?[RU]*R|E|D?[ER]?[EMV]O)?:?"  # the answer; exactly; a total of
 )
 _DOMAIN = frozenset(
     """for where with all any every each some is are a an the arbitrary fixed constant constants real reals integer
@@ -119,7 +120,7 @@ def may_follow(words: Sequence[str], is_singular: bool = False) -> bool:
     """Say whether the words leave the value before them as it is. After 1 or a fraction, a noun `is_singular`."""
     if is_singular and len(words) == 1 and _class(words[0]) == "w":
         return not words[0].endswith(_ADJECTIVE_ENDINGS)
-    classes = "".join("N" if word in _VERB_NOUNS else _class(word) for word in words)
+    classes = "".join("N" if word in _VERB_NOUNS else _class(word) for word in words).replace("E", "A")
     if words and words[-1] in ("in", "a", "each"):  # inches, amperes, and "5 dollars each"
         classes = classes[:-1] + ("A" if words[-1] == "each" else "U")
     return len(words) <= MAX_WORDS and _AFTER.fullmatch(classes) is not None
@@ -138,9 +139,17 @@ def is_verb(word: str) -> bool:
 
 
 def is_name(words: Sequence[str]) -> bool:
-    """Say whether the words can name a thing, as a label before `=` or a multiple-choice option does."""
-    classes = _classes(words)
-    return not ("X" in classes.upper() or classes.startswith("B")) or " ".join(words) in _STOCK_OPTIONS
+    """Say whether the words can name a thing, as a label before `=` does."""
+    return set(_classes(words)).isdisjoint("xXQ")
+
+
+def is_option(words: Sequence[str]) -> bool:
+    """Say whether the words after a choice's letter can be its text, and are not said of it, as "is excluded" is."""
+    if not words or " ".join(words) in _STOCK_OPTIONS:
+        return True
+    is_participle = words[0].endswith("ed") and words[0] not in ("red", "unchanged", "undefined")
+    opens_with_verb = is_verb(words[0]) or (_class(words[0]) == "N" and len(words) > 1)
+    return is_name([word for word in words if word != "or"]) and not (is_participle or opens_with_verb)
 
 
 def is_domain(words: Sequence[str]) -> bool:
