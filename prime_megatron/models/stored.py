@@ -31,7 +31,7 @@ class StoredTensor:
 
 def open_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     """List the tensors of safetensors files, or of PyTorch's .bin files. Both are memory-mapped."""
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in paths:
         tensors |= _open_bin(path) if path.suffix == ".bin" else _open_safetensors(path)
     return tensors
