@@ -79,6 +79,11 @@ bench-gpu:
 	@if $(PYTHON) -c 'import prime_megatron.trainer.rl' 2>/dev/null; then $(PYTHON) -m benchmarks.gpu; \
 	else $(MAKE) .venv/installed && $(BIN)/python -m benchmarks.gpu; fi
 
+# This only looks for the stack, since importing it would take some of the check's 9 minutes.
+gpu-check:
+	@if $(PYTHON) -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("megatron"))'; then $(PYTHON) -m benchmarks.gpu_check; \
+	else $(MAKE) .venv/installed-dev && $(BIN)/python -m benchmarks.gpu_check; fi
+
 docs: .venv/installed
 	$(BIN)/python -m prime_megatron.config.reference > docs/config.md
 
