@@ -12,6 +12,8 @@ from pathlib import Path
 from prime_megatron.cli.job_checks import check_job
 from prime_megatron.cli.preflight import config_for
 from prime_megatron.config import Config, dump_config
+from prime_megatron.config.commands import stated_key_warnings
+from prime_megatron.config.loading import CONFIG_HEADER, stated_keys
 from prime_megatron.errors import UserError
 from prime_megatron.support.resources import cache_root, resource_folder
 from prime_megatron.support.text import printable
@@ -23,6 +25,10 @@ SBATCH_TIMEOUT_SECONDS = 300
 
 def main(arguments: Namespace) -> None:
     config = config_for(arguments.job, arguments.config, arguments.overrides)
+    if arguments.job != "doctor":
+        stated = stated_keys(config, arguments.config, arguments.overrides)
+        for warning in stated_key_warnings(config, arguments.job, stated):
+            print(printable(f"Warning: {warning}"), file=sys.stderr)
     submit(config, arguments.job, arguments.dry_run, arguments.gpu, arguments.ignore_memory)
 
 
@@ -42,7 +48,7 @@ def submit(config: Config, command: str, dry_run: bool, gpu: str = "h100", ignor
     script_path = folder / f"{command}.sbatch"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{command}.yaml").write_text(dump_config(config), encoding="utf-8")
+        (folder / f"{command}.yaml").write_text(CONFIG_HEADER + dump_config(config), encoding="utf-8")
         script_path.write_text(script, encoding="utf-8")
     except OSError as error:
         raise UserError(f"cannot write the job into run.dir: {error}") from error

@@ -1,6 +1,7 @@
 """The job script, without SLURM. tests/slurm runs it on a real cluster."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -49,6 +50,12 @@ def as_bash_sees(script, *words):
     """What the words expand to at the end of the script's generated part."""
     program = script[: script.index(BODY_START)] + "printf '%s\\0' " + " ".join(f'"{word}"' for word in words)
     return subprocess.run(["bash", "-c", program], capture_output=True, check=True).stdout.decode().split("\0")[:-1]
+
+
+def test_a_key_that_the_submitted_command_does_not_read_is_named(toy, capsys):
+    held_out = f"data.val_files=[{load_config(str(toy)).data.train_files[0]}]"
+    assert main(["submit", str(toy), held_out, "actor.lr=0.5", "--command", "eval", "--dry-run"]) == 0
+    assert re.search(r"Warning: .*actor\.lr.* no effect", capsys.readouterr().err)
 
 
 def test_a_dry_run_prints_the_script_and_writes_nothing(capsys):
