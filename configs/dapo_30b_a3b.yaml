@@ -7,7 +7,7 @@ run: {dir: runs/dapo_30b_a3b}
 model: {path: Qwen/Qwen3-30B-A3B-Base, recompute_activations: selective}
 algorithm: {overlong_buffer: {len: 2048}}
 data: {prompts_per_step: 256, max_response_length: 8192}
-actor: {max_tokens_per_micro_batch: 20480, tis_imp_ratio_cap: 2}
+actor: {max_tokens_per_micro_batch: 20480}
 rollout: {n: 8, max_staleness: 2, tensor_parallel: 4, gpu_memory_utilization: 0.6, max_sequences: 512, kv_cache_dtype: fp8}
 
 cluster: {nodes: 4}

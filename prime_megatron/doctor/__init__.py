@@ -44,6 +44,7 @@ def doctor(config: Config | None, heartbeat: Heartbeat) -> None:
     fused.examine(examination)
     check_together("attention backend", lambda: sizing.attention(config, fused.runtime()))
     if config:
+        check("settings", partial(sizing.unused_keys, config, device))
         check_together("memory plan", partial(sizing.memory, config, device, dtype))
     embedded = [*fused.overrides, "rollout.engine=embedded"]
     for algorithm, settings in training.runs(config, examination.ranks).items():

@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 
 from prime_megatron.config import Config, load_config
+from prime_megatron.config.unused import unused_key_warnings
 from prime_megatron.distributed.world import device_bytes
 from prime_megatron.doctor.examination import Finding
+from prime_megatron.doctor.training import has_experts
 from prime_megatron.kernels.choice import choose_kernels
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.files import dtype_name
@@ -32,6 +34,15 @@ def attention(config: Config | None, runtime: "Runtime") -> Finding:
         return Finding("skipped", "TransformerEngine's layers are not in use")
     detail = f"for {config.model.path} at {config.max_length:,} tokens: {lines[0]}"
     return Finding("warning" if UNFUSED in lines[0] else "ok", detail)
+
+
+def unused_keys(config: Config, device: torch.device) -> Finding:
+    from prime_megatron.rollout.engines import choose_engine
+
+    warnings = unused_key_warnings(
+        config, choose_engine(config.rollout.engine, device), has_experts=has_experts(config)
+    )
+    return Finding("warning", " ".join(warnings)) if warnings else Finding("ok", "each key that is set has an effect")
 
 
 def memory(config: Config, device: torch.device, dtype: torch.dtype) -> Finding:

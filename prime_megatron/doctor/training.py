@@ -110,6 +110,7 @@ def steps(algorithm: str, overrides: list[str], heartbeat: Heartbeat, link: Link
     from prime_megatron.trainer.context import Context
     from prime_megatron.trainer.generation import ColocatedGeneration
     from prime_megatron.trainer.rl import open_trainer
+    from prime_megatron.workers.engine_gap import EngineGap
 
     with (
         _task(algorithm, overrides, link.size if link else dist.get_world_size()) as config,
@@ -122,8 +123,9 @@ def steps(algorithm: str, overrides: list[str], heartbeat: Heartbeat, link: Link
             position = result.position
             records.append(result.metrics)
             sums.append(_checksum(trainer))
-        with_vllm = choose_engine(config.rollout.engine, runtime.mesh.device) == "vllm"
-        limit = _gap_limit(config, runtime.dtype, with_vllm)
+        engine_name = choose_engine(config.rollout.engine, runtime.mesh.device)
+        with_vllm, expected_gap = engine_name == "vllm", EngineGap.of(config.rollout, engine_name, runtime.dtype)
+        limit = config.kernels.max_logprob_gap or expected_gap.default_limit(runtime.dtype)
         has_choices = trainer.policy.model.architecture.experts > 0 and config.rollout.router_replay
         replays = has_choices and (not with_vllm or runtime.mesh.device.type == "cuda")  # on a CPU vLLM reports none
         engine = trainer.generation.engine if isinstance(trainer.generation, ColocatedGeneration) else None
@@ -139,7 +141,7 @@ def steps(algorithm: str, overrides: list[str], heartbeat: Heartbeat, link: Link
         "an update left the policy as it was": len(set(sums)) < len(sums),
         "the ranks' copies of the policy have drifted apart": any(other != sums for other in replicas),
         apart + (_vllm_advice(config.rollout) if with_vllm else ""): not gap <= limit,
-        "equal models gave PRIME a process reward": algorithm == "prime" and records[0]["reward/process"] != 0,
+        "equal models gave PRIME different log-probs": algorithm == "prime" and records[0]["rm/log_ratio"] != 0,
         "router replay left out some tokens": replays and any(r["moe/replayed_fraction"] < 1 for r in records),
     }
     if found := [fault for fault, present in faults.items() if present] + engine_faults:
@@ -155,13 +157,6 @@ def steps(algorithm: str, overrides: list[str], heartbeat: Heartbeat, link: Link
 def _without_gap_limit(config: Config) -> Config:
     """The trainer would stop at the first gap, before the checks that can name its cause."""
     return config.model_copy(update={"kernels": config.kernels.model_copy(update={"max_logprob_gap": math.inf})})
-
-
-def _gap_limit(config: Config, dtype: torch.dtype, with_vllm: bool) -> float:
-    from prime_megatron.trainer.rl import MAX_LOGPROB_GAP
-
-    rounds_cache = with_vllm and config.rollout.kv_cache_dtype == "fp8"
-    return config.kernels.max_logprob_gap or MAX_LOGPROB_GAP[torch.bfloat16 if rounds_cache else dtype]
 
 
 def _vllm_advice(rollout: RolloutConfig) -> str:
@@ -219,7 +214,7 @@ def _linked_overrides(config: Config) -> list[str]:
 
 
 def _engine_overrides(config: Config) -> list[str]:
-    """With the importance weights that an FP8 KV cache needs."""
+    """With the config's importance weights, which correct for its engine."""
     return [_override(config, "rollout", _ENGINE_KEYS), _override(config, "actor", {"tis_imp_ratio_cap"})]
 
 

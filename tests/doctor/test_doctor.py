@@ -177,10 +177,13 @@ def test_eight_ranks():
 
 
 def test_a_config_is_checked_under_its_layout_and_the_output_ends_with_a_block_to_paste(tmp_path):
-    job = Forked("doctor", "pure_7b", f"run.dir={tmp_path}/runs/new", "model.dtype=float32", ranks=2).wait()
+    job = Forked(
+        "doctor", "pure_7b", f"run.dir={tmp_path}/runs/new", "model.dtype=float32", "lora.alpha=8", ranks=2
+    ).wait()
     found = verdicts(job.output)
     assert "(tensor 2, pipeline 1, data 1)" in found["PURE steps"][1] and "PRIME steps" not in found
     assert (found["run.dir"][0], found["memory plan"][0], found["shortest packs"][0]) == ("ok", "warning", "ok")
+    assert found["settings"] == ("warning", "lora.alpha has no effect: lora.rank is 0.")
     _, block, after = job.output.split("```")
     assert f"torch {torch.__version__}" in block and "memory plan (warning): This run may not fit" in block
     assert len(block.splitlines()) < 12 and not after.strip() and not list(tmp_path.iterdir())

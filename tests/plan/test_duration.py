@@ -135,7 +135,7 @@ def test_each_saving_can_be_pasted_and_gives_its_hours(capsys, preset):
 
 def test_settings_that_the_config_would_refuse_are_not_suggested():
     suggested = [settings for settings, _ in faster_settings(*planned("pure_7b", "rollout.top_p=0.9"))]
-    assert not any("rollout.max_staleness" in settings for settings in suggested)
+    assert suggested == []
 
 
 def test_rollout_ranks_work_beside_the_trainers_only_with_staleness():

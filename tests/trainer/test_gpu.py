@@ -19,7 +19,8 @@ from prime_megatron.config import load_config
 from prime_megatron.config.optimizer import OptimizerConfig
 from prime_megatron.config.schema import OffloadConfig
 from prime_megatron.trainer.context import Context
-from prime_megatron.trainer.rl import MAX_LOGPROB_GAP, RlTrainer, open_trainer
+from prime_megatron.trainer.rl import RlTrainer, open_trainer
+from prime_megatron.workers.engine_gap import MAX_LOGPROB_GAP
 from prime_megatron.workers.implicit_reward import ImplicitRewardWorker
 from prime_megatron.workers.offloader import Offloader
 from tests.tiny import save_tiny
