@@ -68,12 +68,16 @@ class Workload:
         """That pass through the model. A response's last token does not."""
         return self.prompts * (self.prompt_length + self.n * (self.response_length - 1))
 
+    @property
+    def pairs(self) -> int:
+        """Of a query and a key that it may see."""
+        prompt, own = self.prompt_length, self.response_length - 1
+        return self.prompts * (prompt * (prompt + 1) // 2 + self.n * (own * prompt + own * (own + 1) // 2))
+
     def update_flops(self, model: Architecture) -> int:
         weights = sum(spec.size for spec in tensor_specs(model) if spec.name.endswith("proj.weight"))
         weights += model.vocab_size * model.hidden_size
-        prompt, own = self.prompt_length, self.response_length - 1
-        pairs = self.prompts * (prompt * (prompt + 1) // 2 + self.n * (own * prompt + own * (own + 1) // 2))
-        return 6 * weights * self.tokens + 12 * model.layers * model.heads * model.head_size * pairs
+        return 6 * weights * self.tokens + 12 * model.layers * model.heads * model.head_size * self.pairs
 
 
 @dataclass(frozen=True)
@@ -173,10 +177,7 @@ class Benchmark:
         return seconds
 
     def _mfu(self, workload: Workload, seconds: float) -> str:
-        name = torch.cuda.get_device_name() if ON_GPU else ""
-        peak = self.arguments.peak_tflops or next((rate for card, rate in PEAK_TFLOPS.items() if card in name), None)
-        flops = workload.update_flops(Architecture.from_folder(self.model))
-        return f"{flops / seconds / (peak * 1e12):5.1%}" if peak else "unknown (--peak-tflops)"
+        return mfu(workload.update_flops(Architecture.from_folder(self.model)), seconds, self.arguments.peak_tflops)
 
     def _profile(self, function: Callable[[], object]) -> None:
         if not self.arguments.profile:
@@ -221,6 +222,12 @@ def half_way(engine: Engine, policy: PolicyWorker, workload: Workload) -> Iterat
         engine.advance()
     yield engine.advance
     engine.sleep()
+
+
+def mfu(flops: float, seconds: float, peak_tflops: float | None = None) -> str:
+    name = torch.cuda.get_device_name() if ON_GPU else ""
+    peak = peak_tflops or next((rate for card, rate in PEAK_TFLOPS.items() if card in name), None)
+    return f"{flops / seconds / (peak * 1e12):5.1%}" if peak else f"unknown ({flops / seconds / 1e12:.3g} TFLOP/s)"
 
 
 def spread(seconds: list[float]) -> str:
