@@ -127,6 +127,7 @@ def _path_key(prompt: str, steps: list[str]) -> int:
 
 
 def _solutions(row: Row) -> tuple[str, list[LabelledSolution]]:
+    labels: list[Any]
     if "completions" in row and "labels" in row:
         prompt = read_question(row.get("prompt"))[0]
         steps, labels = _steps(row["completions"]), [_label(label) for label in _list(row["labels"], "labels")]

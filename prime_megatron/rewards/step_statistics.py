@@ -11,6 +11,7 @@ from typing import Any
 from prime_megatron.rewards.statistics import ALL
 
 THRESHOLDS_TRIED = 200
+_COUNTS = ("solutions", "erroneous_solutions", "correct_solutions", "problems")
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,8 @@ def summarise_scores(solutions: Sequence[ScoredSolution], threshold: float) -> d
     if len(summary) > 1:
         names = dict.fromkeys(name for row in summary.values() for name in row if "best_threshold" not in name)
         values = {name: [row[name] for row in summary.values() if row.get(name) is not None] for name in names}
-        combine: dict[str, Callable] = {"problems": sum, "n": max} | {
-            name: sum for name in names if "solutions" in name
-        }
+        combine: dict[str, Callable] = dict.fromkeys(_COUNTS, sum)
+        combine["n"] = max
         summary[ALL] = {name: combine.get(name, fmean)(each) for name, each in values.items() if each}
     return summary
 

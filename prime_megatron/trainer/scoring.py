@@ -93,10 +93,18 @@ def add_best_of_n(config: Config, supervision: Supervision, results: Path) -> No
             return str(error)
         return None
 
-    if found := next(filter(None, gather(first_ranks_first(problem))), None):
-        if dist.get_rank() == 0:
-            print(printable(f"Warning: there is no best-of-N. {found}"))
-    elif figures := score(config, supervision, results / "score"):
+    found = next(filter(None, gather(first_ranks_first(problem))), None)
+    figures = None
+    if not found:
+        try:
+            figures = score(config, supervision, results / "score")
+        except UserError as error:  # a function that is written for training may need more than `eval` writes down
+            if not settings.function:
+                raise
+            found = str(error)
+    if found and dist.get_rank() == 0:
+        print(printable(f"Warning: there is no best-of-N. {found}"))
+    if figures:
         with writing(results), replacing(results / "summary.json") as partial:
             partial.write_text(
                 json.dumps(json.loads((results / "summary.json").read_text()) | {"best_of_n": figures}, indent=2)

@@ -18,6 +18,7 @@ from prime_megatron.data.stream import render_question
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.windows import read_in_windows
 from prime_megatron.distributed.world import share_out
+from prime_megatron.errors import UserError
 from prime_megatron.workers.language import LanguageWorker, Scoring
 from prime_megatron.workers.process_reward import ProcessRewardModelWorker
 from prime_megatron.workers.step_rewards import StepFunction
@@ -56,15 +57,23 @@ class FunctionScorer:
         self._function, self._beat = StepFunction(reference), beat
 
     def read_steps(self, solutions: Sequence[LabelledSolution]) -> list[StepScores]:
-        def score(index: int) -> StepScores:
+        def score(index: int) -> StepScores | str:
             self._beat()
             solution = solutions[index]
             row = solution.row
             # Beside an `acc`, `answer` is the solution's own final answer.
             ground_truth = row.get("ground_truth", None if "acc" in row else row.get("answer"))
-            return [*self._function(solution.prompt, solution.steps, ground_truth, row.get("extra_info") or {})]
+            try:
+                return [*self._function(solution.prompt, solution.steps, ground_truth, row.get("extra_info") or {})]
+            except UserError as error:
+                return str(error)
 
-        return share_out(score, len(solutions))
+        scores = []
+        for result in share_out(score, len(solutions)):
+            if isinstance(result, str):  # so that every rank raises it
+                raise UserError(result)
+            scores.append(result)
+        return scores
 
 
 class ImplicitScorer:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,10 @@ from prime_megatron.cli.export import export
 from prime_megatron.cli.preflight import config_for
 from prime_megatron.config import load_config
 from prime_megatron.distributed.stopping import Supervision
+from prime_megatron.distributed.world import join_world
 from prime_megatron.errors import UserError
 from prime_megatron.trainer.prm import train_prm
-from prime_megatron.trainer.scoring import score
+from prime_megatron.trainer.scoring import add_best_of_n, score
 from tests.jobs import Forked
 from tests.ranks import on_ranks
 from tests.toy import make_toy, read_metrics, train_toy
@@ -184,3 +186,12 @@ def test_eval_with_a_reward_model_adds_best_of_n(toy, tmp_path):
     assert "best by minimum" in job.text
     missing = Forked("eval", toy, f"run.dir={tmp_path}", "eval.n=2", "reward_model.path=/no/prm").wait()
     assert "there is no best-of-N" in missing.text
+
+
+def test_a_function_that_fails_on_evals_rows_costs_only_the_best_of_n(toy, tmp_path, capsys):
+    (tmp_path / "own.py").write_text("def judge(steps, extra_info):\n    return extra_info['scores']")
+    (tmp_path / "responses.jsonl").write_text(json.dumps({"question": "1", "response": "a", "acc": 1}))
+    config = config_for("score", str(toy), [f"reward_model.function={tmp_path / 'own.py'}:judge"])
+    join_world()
+    add_best_of_n(config, Supervision(), tmp_path)
+    assert re.search(r"there is no best-of-N(?s:.*)KeyError: 'scores'", capsys.readouterr().out)
