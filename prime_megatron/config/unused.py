@@ -45,12 +45,6 @@ def no_effect(keys: Sequence[str], reason: str) -> str:
     return f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect: {reason}."
 
 
-def supervised_warnings(config: Config, command: str) -> list[str]:
-    from prime_megatron.config import commands
-
-    return commands.supervised_warnings(config, command)
-
-
 def is_used(config: Config, key: str) -> bool:
     return not any(matching([key], patterns) for _, patterns in _unused(config, "vllm"))
 

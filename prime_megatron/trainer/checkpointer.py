@@ -47,7 +47,7 @@ class Checkpointer:
         self._group = background_group(dist.group.WORLD) if self._config.in_background else self._mesh.host
         self._writing: Future[None] | None = None
         self._exporting: Future[list[str]] | None = None
-        self._candidates = {*self._checkpoints.steps(), *{self._best_model.step()} - {None}}
+        self._candidates = {step for step in (*self._checkpoints.steps(), self._best_model.step()) if step is not None}
         """The steps whose models can be the best one: those that have been saved or exported."""
         parameters = sum(spec.size for learner in self._learners.values() for spec in learner.model.specs)
         context.log.reserved_bytes = self._checkpoint_bytes = BYTES_PER_PARAMETER * parameters

@@ -177,6 +177,7 @@ def _write(config: Config, groups: list[Group], inputs: EvalInputs) -> Path:
                         "prompt": prompt.text,
                         "question": prompt.question,
                         "ground_truth": None if prompt.ability == "code" else prompt.ground_truth,
+                        "extra_info": prompt.extra_info,
                         "response": tokenizer.decode(response.token_ids),
                         "truncated": response.truncated,
                     }

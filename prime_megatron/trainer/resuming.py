@@ -109,8 +109,7 @@ def branch_point(
         changes.append("the data, which is drawn from its start")
     other_start = manifest.identity.get("reward_model.path") != identity.fingerprints.get("reward_model.path")
     if other_start and "reward_model" in manifest.learners and config.reward_model_kind == "implicit":
-        learners = {name: state for name, state in manifest.learners.items() if name != "reward_model"}
-        manifest = replace(manifest, learners=learners)
+        manifest = replace(manifest, learners={"policy": manifest.learners["policy"]})
         source = config.reward_model.path or config.model.path
         changes.append(f"the reward model, which starts from {source} and not from the checkpoint")
     return manifest, path, _lines(changed, manifest, config, identity) + changes
