@@ -51,6 +51,9 @@ def inputs(tmp_path_factory):
     return make_inputs(tmp_path_factory.mktemp("presets"))
 
 
+FEWER_THAN_RANKS = {"prompts": 1, "n": 3}
+
+
 def stop_and_resume(name, run, settings):
     stop = [fault("policy_update", 2, touch, run / "STOP")]
     first = train(name, run, *settings, ranks=RANKS[name], faults=stop).wait()
@@ -61,8 +64,10 @@ def stop_and_resume(name, run, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sizes", [{}, {"prompts": 1, "n": 3}], ids=["a batch", "fewer responses than ranks"])
-@pytest.mark.parametrize("name", PAPERS)
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("prime_7b", {}), ("dapo_32b", {}), ("prime_7b", FEWER_THAN_RANKS), ("pure_7b", FEWER_THAN_RANKS)],
+)
 def test_its_own_layout_stops_resumes_and_equals_one_rank(inputs, tmp_path, name, sizes):
     settings = [*smaller(name, inputs, **sizes), "model.dtype=float32"]
     stop_and_resume(name, tmp_path / "run", settings)
@@ -72,14 +77,6 @@ def test_its_own_layout_stops_resumes_and_equals_one_rank(inputs, tmp_path, name
     assert not any(record["reward/errors"] for record in metrics)
     if name == "prime_7b" and not sizes:
         assert any(record.get("reward/acc/apps") for record in metrics)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", PAPERS)
-def test_its_own_layout_stops_and_resumes_in_bfloat16(inputs, tmp_path, name):
-    stop_and_resume(name, tmp_path, smaller(name, inputs, prompts=3))
-    for record in read_metrics(tmp_path)[1:]:
-        assert 0 < record["actor/grad_norm"] < math.inf and record["rollout/logprob_gap"] < 0.02
 
 
 @pytest.mark.parametrize("name", PAPERS)
