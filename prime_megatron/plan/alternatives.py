@@ -89,8 +89,8 @@ def _trainer_choices(job: Job) -> Iterator[Settings]:
 
 def _recomputations(job: Job) -> list[Settings]:
     """Those that keep less than the job's own."""
-    values = {"nothing": ["selective", True], "mlp": [True], "layer": []}[job.recomputes]
-    return [{}, *({"model.recompute_activations": value} for value in values)]
+    leaner: dict[str, list[bool | str]] = {"nothing": ["selective", True], "mlp": [True], "layer": []}
+    return [{}, *({"model.recompute_activations": value} for value in leaner[job.recomputes])]
 
 
 def _layouts(job: Job) -> Iterator[Settings]:

@@ -18,8 +18,8 @@ def describe_duration(job: Job, assumed: Assumptions) -> Iterator[str]:
     shown = steps or STEPS_IF_UNKNOWN
     yield f"{'Time (an estimate)':<22}{'seconds a step':>16}{'share':>10}{'hours':>10}"
     for phase, seconds in (time.seconds | {"total": time.total}).items():
-        hours = _figure(seconds * shown / 3600)
-        yield f"  {phase:<20}{_figure(seconds):>16}{seconds / time.total:>10.0%}{hours:>10}"
+        in_hours = _figure(seconds * shown / 3600)
+        yield f"  {phase:<20}{_figure(seconds):>16}{seconds / time.total:>10.0%}{in_hours:>10}"
     hours = time.total * shown / 3600
     summary = f"About {_figure(hours)} hours ({_figure(hours * job.ranks)} GPU-hours) for {counted(shown, 'step')}."
     if not steps:

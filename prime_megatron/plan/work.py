@@ -12,7 +12,7 @@ Parallelism = Literal["tensor", "context", "expert", "pipeline", "data"]
 class Traffic(NamedTuple):
     """Collectives of one kind. Each counts with the bytes of its larger side, and an all-reduce as two."""
 
-    count: float
+    calls: int
     bytes: float
 
 

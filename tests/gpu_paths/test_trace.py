@@ -87,7 +87,7 @@ def test_an_update_has_the_collectives_that_its_layout_needs_and_no_others(trace
         assert sizes["token counts"] + sizes["other"] <= 1e-3 * sizes.total()
 
         buffers = [buffer.size for buffer in buffer_sizes(job, policy, stage) if buffer.replicas > 1]
-        most = Counter({kind: packs * traffic.count for kind, traffic in expected.items()})
+        most = Counter({kind: packs * traffic.calls for kind, traffic in expected.items()})
         most["tensor"] += 5 * packs + 1  # the embedding, the head and its softmax; the norms' gradients
         most["token counts"] = most["expert"] / 3  # once for each forward pass of a layer's experts
         most["expert"] *= 1.5  # the routers' weights travel to the experts too
