@@ -26,11 +26,11 @@ import torch
 from benchmarks import log_probs
 from prime_megatron.backend.packing import Budget
 from prime_megatron.config import Config
+from prime_megatron.data.batch import Batch
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.distributed.world import join_world, leave_world
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.tensors import tensor_specs
-from prime_megatron.rollout.batch import Batch
 from prime_megatron.rollout.engines.interface import Engine, Request, Sampling
 from prime_megatron.testing.random_model import model_config, small_config, write_random_model
 from prime_megatron.testing.random_task import write_task

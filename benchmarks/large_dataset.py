@@ -22,8 +22,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.dataset import Dataset
+from prime_megatron.settings.data import DataConfig
 
 FILLER = "Find the remainder when the number of ordered triples with this property is divided by one thousand. " * 4
 

@@ -13,10 +13,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from prime_megatron.config.kernels import KernelsConfig
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.choice import choose_kernels
 from prime_megatron.kernels.log_probs import token_log_probs
+from prime_megatron.settings.kernels import KernelsConfig
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -24,12 +24,12 @@ import torch
 
 from benchmarks.gpu import MODELS as GPU_MODELS
 from prime_megatron.config import Config
-from prime_megatron.config.residency import ModelName, Phase
 from prime_megatron.distributed.world import gather, join_world, leave_world
 from prime_megatron.models.files import dtype_name
 from prime_megatron.plan.job import Device, Job
 from prime_megatron.plan.memory import NAMES, peak_bytes, peaks
 from prime_megatron.rewards.grading import Grader
+from prime_megatron.settings.residency import ModelName, Phase
 from prime_megatron.testing.random_model import model_config, small_config, write_random_model
 from prime_megatron.testing.random_task import write_task
 from prime_megatron.trainer.context import Context

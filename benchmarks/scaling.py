@@ -18,8 +18,8 @@ from benchmarks.workloads import Workload
 from prime_megatron.backend.balance import PackRow, plan_packs, work
 from prime_megatron.backend.model import Model
 from prime_megatron.config import load_config
+from prime_megatron.data.batch import ProcessRewards
 from prime_megatron.rewards.grading import Grade
-from prime_megatron.rollout.batch import ProcessRewards
 from prime_megatron.rollout.filters import Filter
 from prime_megatron.rollout.groups import Group, Outcome, build_batch, rollout_metrics
 from prime_megatron.rollout.tokens import Tokens

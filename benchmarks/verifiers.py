@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from prime_megatron.config.reward import RewardConfig
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.errors import UserError
 from prime_megatron.rewards.grading import Grader
+from prime_megatron.settings.reward import RewardConfig
 
 Row = tuple[Any, str]  # ground truth, response
 

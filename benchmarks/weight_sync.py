@@ -24,9 +24,9 @@ def count_traffic(folder: str, per_node: str, tensor: str, pipeline: str) -> Non
     from prime_megatron.backend.gpt import Runtime
     from prime_megatron.backend.model import Model
     from prime_megatron.backend.startup import create_mesh
-    from prime_megatron.config.parallel import ParallelConfig
     from prime_megatron.distributed.world import gather
     from prime_megatron.kernels.choice import Kernels
+    from prime_megatron.settings.parallel import ParallelConfig
 
     os.environ["LOCAL_WORLD_SIZE"] = per_node
     mesh = create_mesh(ParallelConfig(tensor=int(tensor), pipeline=int(pipeline)))

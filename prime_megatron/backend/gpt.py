@@ -16,11 +16,11 @@ from prime_megatron.backend.experts import complete_expert_layer, expert_mlp
 from prime_megatron.backend.layers import LayerConfig, local_block
 from prime_megatron.backend.linears import add_gradient_by_rows
 from prime_megatron.backend.mesh import Mesh
-from prime_megatron.config.model import Recomputation
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.tensors import Head
+from prime_megatron.settings.model import Recomputation
 
 
 @dataclass(frozen=True)

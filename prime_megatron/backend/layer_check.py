@@ -16,9 +16,9 @@ from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.mesh import Mesh
 from prime_megatron.backend.model import Model, NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
-from prime_megatron.config.optimizer import OptimizerConfig
 from prime_megatron.distributed.world import gather
 from prime_megatron.errors import RunError
+from prime_megatron.settings.optimizer import OptimizerConfig
 from prime_megatron.testing.random_model import small_config, write_random_model
 
 # Of any one tensor. Rounding alone gives 1e-2 in bfloat16, and in float32 these libraries may multiply in TF32.

@@ -18,8 +18,8 @@ from prime_megatron.backend import cpu_compat
 from prime_megatron.backend.model import Loss, Model, NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.replicas import replicate
-from prime_megatron.config.optimizer import OptimizerConfig
 from prime_megatron.errors import RunError
+from prime_megatron.settings.optimizer import OptimizerConfig
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

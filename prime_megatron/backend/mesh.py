@@ -10,9 +10,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.distributed.devices import local_world_size
 from prime_megatron.distributed.world import COLLECTIVE_TIMEOUT, gather, host_group, join_world
+from prime_megatron.settings.parallel import ParallelConfig
 
 
 @dataclass(frozen=True)

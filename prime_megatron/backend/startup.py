@@ -11,14 +11,14 @@ from prime_megatron.backend import te_attention
 from prime_megatron.backend.gpt import Runtime
 from prime_megatron.backend.layer_check import check_layers
 from prime_megatron.backend.mesh import Mesh
-from prime_megatron.config.kernels import KernelsConfig
-from prime_megatron.config.model import ModelConfig
-from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.distributed.world import choose_dtype, device_bytes, require_agreement
 from prime_megatron.kernels.choice import choose_kernels
 from prime_megatron.kernels.selfcheck import check_kernels
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.files import dtype_name
+from prime_megatron.settings.kernels import KernelsConfig
+from prime_megatron.settings.model import ModelConfig
+from prime_megatron.settings.parallel import ParallelConfig
 
 
 def start_runtime(parallel: ParallelConfig, model: ModelConfig, config: KernelsConfig) -> Runtime:

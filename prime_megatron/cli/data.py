@@ -10,7 +10,6 @@ from pydantic_core import from_json, to_json
 
 from prime_megatron.cli.data_sft import describe_demonstrations
 from prime_megatron.config import load_config
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data import answers
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.layouts import is_stepwise, known_columns
@@ -22,6 +21,7 @@ from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.values import BadRow
 from prime_megatron.errors import UserError
 from prime_megatron.models.hub import fetch_model
+from prime_megatron.settings.data import DataConfig
 from prime_megatron.support.text import printable
 
 _SHOWN_ROWS = 3

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from prime_megatron.config.data import DataConfig
-from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.data.demonstrations import Demonstrations
 from prime_megatron.data.examples import Example, ExampleEncoder
 from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.settings.data import DataConfig
+from prime_megatron.settings.rollout import RolloutConfig
 
 _SHOWN_ROWS = 3
 

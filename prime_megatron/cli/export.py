@@ -3,10 +3,10 @@
 from argparse import Namespace
 from pathlib import Path
 
-from prime_megatron.config.residency import ModelName
 from prime_megatron.errors import UserError
 from prime_megatron.runs.checkpoints import MANIFEST, Checkpoints, Damaged, read_manifest
 from prime_megatron.runs.integrity import find_damage
+from prime_megatron.settings.residency import ModelName
 from prime_megatron.support.text import printable
 
 

@@ -6,7 +6,6 @@ from functools import partial
 
 from prime_megatron.cli.preflight import check_settings, check_shapes, models_read, shape_of
 from prime_megatron.config import Config
-from prime_megatron.config.rollout import check_vllm_temperature
 from prime_megatron.config.unused import unused_key_warnings
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.demonstrations import Demonstrations
@@ -18,6 +17,7 @@ from prime_megatron.plan import memory_problem
 from prime_megatron.plan.shapes import SHAPES
 from prime_megatron.runs.checkpoints import Checkpoints
 from prime_megatron.runs.folder import RunFolder
+from prime_megatron.settings.rollout import check_vllm_temperature
 from prime_megatron.trainer.inputs.identity import with_contents
 from prime_megatron.trainer.inputs.models import fetch_checked_model
 from prime_megatron.trainer.inputs.prm import PrmInputs, ScoreInputs

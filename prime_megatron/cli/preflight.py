@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from prime_megatron.config import Config, load_config
-from prime_megatron.config.hooks import ARGUMENTS, advantages_of, load_hook
 from prime_megatron.config.loading import presets
-from prime_megatron.config.vllm_options import check_vllm_options
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture, read_model_config
 from prime_megatron.models.hub import fetch_model
 from prime_megatron.models.overrides import overridden_config
+from prime_megatron.recipes.arguments import advantages_of
 from prime_megatron.runs.checkpoints import MANIFEST, Checkpoints, named_checkpoint, read_manifest
 from prime_megatron.runs.trackers import require_trackers
+from prime_megatron.settings.hooks import ARGUMENTS, load_hook
+from prime_megatron.settings.vllm_options import check_vllm_options
 from prime_megatron.support.user_code import file_of
 
 

@@ -7,9 +7,9 @@ the command's own; the rest of what a preset or a run's config.yaml holds is pas
 from collections.abc import Collection, Iterable
 
 from prime_megatron.config.loading import by_dotted_key, default_values, matching
-from prime_megatron.config.optimizer import OptimizerConfig
 from prime_megatron.config.schema import Config
 from prime_megatron.config.unused import is_used, no_effect, unused_key_warnings
+from prime_megatron.settings.optimizer import OptimizerConfig
 
 
 def _keys(section: str, *names: str) -> list[str]:

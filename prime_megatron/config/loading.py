@@ -13,13 +13,13 @@ import yaml
 from pydantic import ValidationError
 
 from prime_megatron.config.conflicts import conflicts
-from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.config.schema import Config
-from prime_megatron.config.section import Section
 from prime_megatron.config.verl import our_key
 from prime_megatron.config.yaml_text import MAX_DEPTH, read_yaml, write_yaml
 from prime_megatron.errors import UserError
 from prime_megatron.recipes import find_recipe
+from prime_megatron.settings.parallel import ParallelConfig
+from prime_megatron.settings.section import Section
 from prime_megatron.support.resources import resource_folder
 
 MAX_CONFIG_BYTES = 1 << 20

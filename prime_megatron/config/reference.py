@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from prime_megatron.config.loading import IMPLIED_DEFAULTS, by_dotted_key, config_keys, presets, recipe_defaults
-from prime_megatron.config.section import Section
 from prime_megatron.recipes import RECIPES
+from prime_megatron.settings.section import Section
 
 INTRODUCTION = """\
 # Config reference

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from prime_megatron.config.loading import by_dotted_key, default_values, matching
-from prime_megatron.config.optimizer import OptimizerConfig
 from prime_megatron.config.schema import Config
 from prime_megatron.recipes.rloo import Rloo
+from prime_megatron.settings.optimizer import OptimizerConfig
 
 _OPTIMIZER = list(OptimizerConfig.model_fields)
 _IMPLICIT_UPDATE = [f"reward_model.{key}" for key in (*_OPTIMIZER, "prompts_per_update", "loss_type", "epochs")]

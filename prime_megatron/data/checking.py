@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic_core import to_json
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data import answers, layouts
 from prime_megatron.data.chat.messages import Messages
 from prime_megatron.data.held_out import bare_question
@@ -22,6 +21,7 @@ from prime_megatron.data.sources import Source
 from prime_megatron.data.store import StoredTable
 from prime_megatron.data.values import BadRow
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
 
 FACTS = pa.schema(
     {

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data import earlier_fingerprints
 from prime_megatron.data.checking import checked_batches, left_out_notes
 from prime_megatron.data.held_out import held_out_names, held_out_note, is_among
@@ -19,6 +18,7 @@ from prime_megatron.data.layouts import Problem, layout_finder
 from prime_megatron.data.sources import Source, find_sources
 from prime_megatron.data.store import StoredTable, locate, stored_table
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
 from prime_megatron.support.text import printable
 
 _LISTED = 12

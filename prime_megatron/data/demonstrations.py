@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data import earlier_fingerprints
 from prime_megatron.data.chat.messages import Messages, as_list, is_trained, read_messages
 from prime_megatron.data.chat.thinking import CLOSE
@@ -21,6 +20,7 @@ from prime_megatron.data.sources import Source, find_sources
 from prime_megatron.data.store import locate, stored_table
 from prime_megatron.data.values import BadRow, preview
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
 from prime_megatron.support.text import printable
 
 _RESPONSES = ("response", "completion")

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.chat.messages import as_list
 from prime_megatron.data.checking import text_key
 from prime_megatron.data.layouts import DatasetLayout, column_value, layout_finder, value_at
 from prime_megatron.data.rows import Row
 from prime_megatron.data.values import BadRow, parse_json
+from prime_megatron.settings.data import DataConfig
 
 
 def prompt_key(row: Row, layout: DatasetLayout) -> int:

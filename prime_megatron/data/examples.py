@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from prime_megatron.config.data import DataConfig
-from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.data.demonstrations import Demonstrations
 from prime_megatron.data.stream import overlong_note, permutation, render, unseen_notes
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.transcript import Transcript
 from prime_megatron.data.turn_format import TurnFormat
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
+from prime_megatron.settings.rollout import RolloutConfig
 from prime_megatron.support.text import printable
 
 _CHECKED_SHAPES = 500

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
 
 _SENTENCE_END = re.compile(r"(?<=[.?!]) +|\n\s*")
 _ANSWER_FORMATS = ("step by step", "step-by-step", "\\boxed{", "####", "Answer:", "final answer", "<answer>")

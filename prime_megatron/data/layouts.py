@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from prime_megatron.config.data import Columns
 from prime_megatron.data import answers
 from prime_megatron.data import code_columns as code_columns
 from prime_megatron.data.chat.messages import Messages, as_list, read_tools
@@ -24,6 +23,7 @@ from prime_megatron.data.reprs import parse_nested
 from prime_megatron.data.rows import Row, column_name
 from prime_megatron.data.sources import UNREAD_COLUMNS
 from prime_megatron.data.values import BadRow, preview
+from prime_megatron.settings.data import Columns
 
 Field = tuple[str, ...]  # a column, then keys inside it
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from prime_megatron.config.data import DataConfig
-from prime_megatron.config.reward_model import RewardModelConfig
 from prime_megatron.data.steps import PrmInput, encode_steps, strip_separator
 from prime_megatron.data.stream import render_question
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.windows import StepWindow, read_in_windows
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture, read_model_config
+from prime_megatron.settings.data import DataConfig
+from prime_megatron.settings.reward_model import RewardModelConfig
 
 _SLOT = uuid.uuid4().hex
 """Stands for a message's content while a chat template is rendered."""

@@ -6,7 +6,6 @@ from itertools import islice
 
 import numpy as np
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.chat.messages import Messages
 from prime_megatron.data.chat.template import chat_template, render_chat, unwritten_parts, with_tools
 from prime_megatron.data.dataset import Dataset
@@ -15,6 +14,7 @@ from prime_megatron.data.mix import Mix
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
 from prime_megatron.support.text import printable
 
 _COUNTED_ROWS = 2000

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from prime_megatron.config.data import DataConfig
-from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.data.chat.messages import Message, Messages, is_trained
 from prime_megatron.data.chat.template import (
     MARK,
@@ -23,6 +21,8 @@ from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.tool_calls import PYTHON_NAMES, Call, code_block, find_calls
 from prime_megatron.data.transcript import Transcript
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
+from prime_megatron.settings.rollout import RolloutConfig
 
 _USE_CODE_BLOCKS = "Set rollout.tool_format=code_block, and ask for fenced Python blocks in data.math_instruction"
 

@@ -3,14 +3,14 @@
 from functools import partial
 
 from prime_megatron.config import Config
-from prime_megatron.config.kernels import KernelsConfig
-from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.roles import Link
 from prime_megatron.distributed.world import choose_dtype, join_world
 from prime_megatron.doctor import folders, grading, machine, network, sizing, training
 from prime_megatron.doctor.examination import Examination
 from prime_megatron.doctor.fused import FusedPaths
+from prime_megatron.settings.kernels import KernelsConfig
+from prime_megatron.settings.parallel import ParallelConfig
 
 
 def doctor(config: Config | None, heartbeat: Heartbeat) -> None:

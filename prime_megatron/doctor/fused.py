@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from prime_megatron.config.kernels import KernelsConfig
-from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.doctor.examination import Examination, Finding
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.choice import Kernels, choose_kernels
 from prime_megatron.kernels.selfcheck import check_kernels
+from prime_megatron.settings.kernels import KernelsConfig
+from prime_megatron.settings.parallel import ParallelConfig
 
 if TYPE_CHECKING:
     from prime_megatron.backend.gpt import Runtime

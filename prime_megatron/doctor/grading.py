@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from prime_megatron.config.reward import RewardConfig
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.doctor.examination import Finding
 from prime_megatron.errors import RunError
 from prime_megatron.rewards.grading import Grader
 from prime_megatron.rewards.sandbox import sandbox_report
+from prime_megatron.settings.reward import RewardConfig
 
 
 def math_verifier() -> Finding:

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 from prime_megatron.config import Config, load_config
-from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.roles import Link
 from prime_megatron.distributed.stopping import Supervision
@@ -24,6 +23,7 @@ from prime_megatron.plan.shapes import model_config
 from prime_megatron.recipes import find_recipe
 from prime_megatron.rollout.engines import choose_engine
 from prime_megatron.rollout.engines.vllm.engine import VllmEngine
+from prime_megatron.settings.rollout import RolloutConfig
 from prime_megatron.testing.random_model import small_config, write_random_model
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import torch
 
-from prime_megatron.config.kernels import KernelsConfig
 from prime_megatron.errors import UserError
+from prime_megatron.settings.kernels import KernelsConfig
 
 # What "auto" tries, fastest first. The last of each runs anywhere.
 _PREFERENCES = {

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.errors import UserError
 from prime_megatron.models.families import FAMILIES
 from prime_megatron.models.rope import read_rope
+from prime_megatron.settings.parallel import ParallelConfig
 
 MAX_EXPERTS = 255  # a replayed choice is one byte
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from prime_megatron.config.reward_model import RewardModelConfig
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import read_model_config
 from prime_megatron.models.files import VALUE_HEAD, score_head
+from prime_megatron.settings.reward_model import RewardModelConfig
 
 _KEYS = ("prompt", "step_separator")
 _FORMAT_DEFAULTS = {

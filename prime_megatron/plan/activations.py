@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.kernels.sizes import CPU_BLOCK_TOKENS, CPU_KEPT_KEYS, KEPT_LOGIT_BYTES, PANEL_ENTRIES
 from prime_megatron.plan.job import Job, PlannedModel
+from prime_megatron.settings.parallel import ParallelConfig
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.plan.engines import engine_memory
 from prime_megatron.plan.job import Job
 from prime_megatron.plan.memory import peaks, shortfall
+from prime_megatron.settings.parallel import ParallelConfig
 
 Settings = dict[str, Any]
 

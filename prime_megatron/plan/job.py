@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from prime_megatron.config import Config
-from prime_megatron.config.parallel import ParallelConfig
-from prime_megatron.config.residency import ModelName
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.overrides import overridden_config
 from prime_megatron.models.tensors import Head
 from prime_megatron.plan.shapes import model_config
+from prime_megatron.settings.parallel import ParallelConfig
+from prime_megatron.settings.residency import ModelName
 
 if TYPE_CHECKING:
     from prime_megatron.kernels.choice import Kernels

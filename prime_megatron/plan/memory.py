@@ -1,4 +1,4 @@
-"""One rank's peak memory in each phase of a step. What is resident comes from config/residency.py."""
+"""One rank's peak memory in each phase of a step. What is resident comes from settings/residency.py."""
 
 import math
 from collections import Counter
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from prime_megatron.config.residency import ModelName, Phase, is_resident
 from prime_megatron.plan.activations import Pass
 from prime_megatron.plan.engines import engine_memory
 from prime_megatron.plan.job import GIB, Job, PlannedModel
 from prime_megatron.plan.state import state_bytes, trained_count
+from prime_megatron.settings.residency import ModelName, Phase, is_resident
 
 Moment = Literal["loading"] | Phase
 NAMES: dict[Moment, str] = {

@@ -4,12 +4,12 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from prime_megatron.config.parallel import ParallelConfig
-from prime_megatron.config.residency import Part
 from prime_megatron.kernels.sizes import round_up
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.tensors import Head, adapted_modules, adapter_specs, layer_modules, tensor_specs
 from prime_megatron.plan.job import Job, PlannedModel
+from prime_megatron.settings.parallel import ParallelConfig
+from prime_megatron.settings.residency import Part
 
 # In Megatron's flat buffers, in elements.
 PARAMETER_ALIGNMENT, BUCKET_ALIGNMENT = 64, 128

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from prime_megatron.config.algorithm import AlgorithmConfig
-    from prime_megatron.config.reward_model import RewardModelConfig
+    from prime_megatron.settings.algorithm import AlgorithmConfig
+    from prime_megatron.settings.reward_model import RewardModelConfig
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -35,7 +35,7 @@ def submit_builtin(data_source: str, response: str, ground_truth: Any, thinking_
         needs_sandbox = False
     with _lock:
         if _settings is None:
-            from prime_megatron.config.reward import RewardConfig
+            from prime_megatron.settings.reward import RewardConfig
 
             _settings = RewardConfig().model_dump()
         if needs_sandbox:

@@ -11,7 +11,7 @@ from prime_megatron.rewards.task import Grade, Status, Task
 from prime_megatron.support import user_code
 
 if TYPE_CHECKING:
-    from prime_megatron.config.reward import RewardConfig
+    from prime_megatron.settings.reward import RewardConfig
 
 MAX_COMPONENTS = 256
 _PARAMETERS = ("data_source", "solution_str", "ground_truth", "extra_info")

@@ -3,10 +3,10 @@
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Self
 
-from prime_megatron.config.reward import RewardConfig
 from prime_megatron.data.chat.thinking import opens_thinking
 from prime_megatron.rewards.pool import Pool, available_cores
 from prime_megatron.rewards.task import Grade, Status, Task
+from prime_megatron.settings.reward import RewardConfig
 
 if TYPE_CHECKING:
     from prime_megatron.data.prompt import Prompt

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from prime_megatron.config.reward import OverlongBufferConfig
 from prime_megatron.data.chat.thinking import opens_thinking
 from prime_megatron.data.proto import DataProto
 from prime_megatron.errors import UserError
@@ -15,6 +14,7 @@ from prime_megatron.rewards.failures import check_errors
 from prime_megatron.rewards.function import adapt, read_result
 from prime_megatron.rewards.shaping import overlong_penalty
 from prime_megatron.rewards.task import Grade, Task
+from prime_megatron.settings.reward import OverlongBufferConfig
 from prime_megatron.support.text import printable
 
 _WRONG_SCORE = -1.0

@@ -1,6 +1,6 @@
 """Terms added to a verifier's score."""
 
-from prime_megatron.config.reward import OverlongBufferConfig
+from prime_megatron.settings.reward import OverlongBufferConfig
 
 
 def overlong_penalty(length: int, max_length: int, buffer: OverlongBufferConfig) -> float:

@@ -18,8 +18,8 @@ from prime_megatron.rewards.task import Grade, Task, TimeLimit
 from prime_megatron.support.processes import follow_parent
 
 if TYPE_CHECKING:
-    from prime_megatron.config.reward import RewardConfig
     from prime_megatron.rewards.sandbox import Sandbox
+    from prime_megatron.settings.reward import RewardConfig
 
 _LOADING_SECONDS = 300.0
 _SYMPY_MEMORY_BYTES = 4 * 2**30

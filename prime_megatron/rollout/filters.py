@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from prime_megatron.config.algorithm import AlgorithmConfig
-from prime_megatron.config.hooks import ARGUMENTS, load_hook
 from prime_megatron.errors import UserError
 from prime_megatron.rollout.groups import Outcome, Verdict, accuracies
+from prime_megatron.settings.algorithm import AlgorithmConfig
+from prime_megatron.settings.hooks import ARGUMENTS, load_hook
 from prime_megatron.support.user_code import NamedCall
 
 

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prime_megatron.config.algorithm import AlgorithmConfig
-from prime_megatron.config.reward import OverlongBufferConfig
+from prime_megatron.data.batch import Batch
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.rewards.failures import check_grades
 from prime_megatron.rewards.shaping import overlong_penalty
 from prime_megatron.rewards.task import Grade
-from prime_megatron.rollout.batch import Batch
 from prime_megatron.rollout.engines.interface import Response
 from prime_megatron.rollout.tokens import Tokens
+from prime_megatron.settings.algorithm import AlgorithmConfig
+from prime_megatron.settings.reward import OverlongBufferConfig
 
 Verdict = Literal["passed", "all_wrong", "all_right", "truncated", "out_of_bounds"]
 VERDICTS: tuple[Verdict, ...] = ("passed", "all_wrong", "all_right", "truncated", "out_of_bounds")

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from prime_megatron.config.algorithm import AlgorithmConfig
-from prime_megatron.config.data import DataConfig
+from prime_megatron.data.batch import Batch
 from prime_megatron.data.stream import PromptStream
 from prime_megatron.errors import RunError
-from prime_megatron.rollout.batch import Batch
 from prime_megatron.rollout.carry import Carry
 from prime_megatron.rollout.engines.interface import CacheUse
 from prime_megatron.rollout.groups import Group, build_batch, describe_failures, graded_groups, rollout_metrics
 from prime_megatron.rollout.sampler import window_of
 from prime_megatron.rollout.window import Quota
+from prime_megatron.settings.algorithm import AlgorithmConfig
+from prime_megatron.settings.data import DataConfig
 
 MAX_EMPTY_ROUNDS = 3
 

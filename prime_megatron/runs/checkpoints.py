@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from prime_megatron.config.residency import ModelName
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.models.tensors import Adapter, Head
+from prime_megatron.settings.residency import ModelName
 from prime_megatron.support.files import sync
 
 FORMAT = 1

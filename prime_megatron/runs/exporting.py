@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from prime_megatron.config.residency import ModelName
 from prime_megatron.errors import writing
 from prime_megatron.models.adapters import write_adapter
 from prime_megatron.models.architecture import Architecture, read_model_config
@@ -16,6 +15,7 @@ from prime_megatron.models.tensors import adapter_specs, tensor_specs
 from prime_megatron.runs.checkpoints import Manifest
 from prime_megatron.runs.implicit_reference import reference_record
 from prime_megatron.runs.weights import read_stored, read_weights
+from prime_megatron.settings.residency import ModelName
 
 
 def write_export(

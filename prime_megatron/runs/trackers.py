@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from prime_megatron.config.tracking import TrackingConfig
 from prime_megatron.errors import UserError
 from prime_megatron.runs.metrics import Record
+from prime_megatron.settings.tracking import TrackingConfig
 
 _WANDB_TIMEOUT_SECONDS = 60
 

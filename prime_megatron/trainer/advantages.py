@@ -6,11 +6,12 @@ from torch import Tensor
 from prime_megatron.algorithms import kl_penalty
 from prime_megatron.algorithms.common import mixed_groups, whiten
 from prime_megatron.config import Config
-from prime_megatron.config.hooks import OUTCOME_PARTS, advantages_of, load_hook
+from prime_megatron.data.batch import Batch, ProcessRewards, row_mask
 from prime_megatron.data.steps import transcript_steps
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.recipes import ESTIMATORS
-from prime_megatron.rollout.batch import Batch, ProcessRewards, row_mask
+from prime_megatron.recipes.arguments import OUTCOME_PARTS, advantages_of
+from prime_megatron.settings.hooks import load_hook
 from prime_megatron.workers.checking import checked_tensor
 
 

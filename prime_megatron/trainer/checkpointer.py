@@ -21,7 +21,6 @@ from prime_megatron.backend.checkpointing import (
     load_learner,
     write_blocks,
 )
-from prime_megatron.config.residency import ModelName
 from prime_megatron.distributed.world import gather
 from prime_megatron.errors import RunError, UserError, writing
 from prime_megatron.models.files import copy_small_files, write_model
@@ -30,6 +29,7 @@ from prime_megatron.runs.best_model import BestModel
 from prime_megatron.runs.checkpoints import CARRIED, Checkpoints, LearnerState, Manifest, read_manifest
 from prime_megatron.runs.exporting import write_export
 from prime_megatron.runs.history import Evaluation
+from prime_megatron.settings.residency import ModelName
 from prime_megatron.trainer.context import Context, Trainer
 from prime_megatron.trainer.inputs.identity import Identity
 from prime_megatron.trainer.progress import Progress

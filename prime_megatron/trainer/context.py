@@ -9,9 +9,9 @@ from prime_megatron.backend.gpt import Runtime
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.startup import start_runtime
 from prime_megatron.config import Config
-from prime_megatron.config.residency import ModelName
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.runs.log import SilentLog
+from prime_megatron.settings.residency import ModelName
 from prime_megatron.workers.offloader import Offloader
 
 Learners = Mapping[ModelName, Learner]

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from prime_megatron.data.batch import StepRewards
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.tool_calls import TAGS
-from prime_megatron.rollout.batch import StepRewards
 from prime_megatron.rollout.engines.interface import Response
 from prime_megatron.rollout.groups import Group
 from prime_megatron.runs.rollouts import open_dump

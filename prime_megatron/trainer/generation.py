@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from prime_megatron.config import Config
-from prime_megatron.config.residency import Phase
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.world import choose_dtype, join_world
 from prime_megatron.errors import StopRequested
@@ -16,6 +15,7 @@ from prime_megatron.rollout.carry import Carry
 from prime_megatron.rollout.engines import start_engine
 from prime_megatron.rollout.groups import Group, graded_groups
 from prime_megatron.rollout.sampler import Sampler
+from prime_megatron.settings.residency import Phase
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.inputs.rl import Inputs
 from prime_megatron.trainer.sampling import sample_step, sample_validation, with_environment

@@ -16,7 +16,6 @@ from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import check_attention
 from prime_megatron.config import Config
 from prime_megatron.config.commands import supervised_warnings
-from prime_megatron.config.residency import ModelName
 from prime_megatron.data.prm_encoder import PrmEncoder, rendering_record
 from prime_megatron.data.stepwise import LabelledSolution
 from prime_megatron.data.stream import permutation, render_question
@@ -27,6 +26,7 @@ from prime_megatron.kernels.transfer import to_device
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.prm_format import format_record
 from prime_megatron.rewards.step_statistics import first_error_figures
+from prime_megatron.settings.residency import ModelName
 from prime_megatron.trainer import loop
 from prime_megatron.trainer.context import Context, StepResult, Trainer
 from prime_megatron.trainer.inputs.prm import PrmInputs

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from prime_megatron.config.schema import RunConfig
 from prime_megatron.runs.checkpoints import Manifest
+from prime_megatron.settings.run import RunConfig
 
 
 @dataclass

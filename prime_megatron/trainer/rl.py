@@ -12,8 +12,8 @@ from prime_megatron.backend.learner import Learner, learning_rate
 from prime_megatron.backend.packing import Budget
 from prime_megatron.backend.startup import check_attention, create_mesh
 from prime_megatron.config import Config
-from prime_megatron.config.residency import ModelName
 from prime_megatron.config.unused import unused_key_warnings
+from prime_megatron.data.batch import ProcessRewards, StepRewards
 from prime_megatron.distributed.roles import Link
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import device_bytes, first_ranks_first, require_agreement
@@ -23,7 +23,6 @@ from prime_megatron.models.files import dtype_name
 from prime_megatron.plan import context_warnings, memory_warning
 from prime_megatron.rewards.failures import FailureWarnings
 from prime_megatron.rewards.task import Grade
-from prime_megatron.rollout.batch import ProcessRewards, StepRewards
 from prime_megatron.rollout.carry import Carry
 from prime_megatron.rollout.engines import choose_engine
 from prime_megatron.rollout.filters import Filter
@@ -36,6 +35,7 @@ from prime_megatron.rollout.groups import (
     turn_metrics,
 )
 from prime_megatron.rollout.source import Generation, RolloutSource
+from prime_megatron.settings.residency import ModelName
 from prime_megatron.trainer import loop
 from prime_megatron.trainer.advantages import Advantages
 from prime_megatron.trainer.context import Context, StepResult, Trainer

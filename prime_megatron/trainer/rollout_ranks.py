@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from prime_megatron.config import Config
-from prime_megatron.config.residency import Phase
 from prime_megatron.data.stream import PromptStream
 from prime_megatron.distributed.failure import Failure, OtherRankFailed, survivable
 from prime_megatron.distributed.heartbeat import Heartbeat
@@ -27,6 +26,7 @@ from prime_megatron.models.files import WeightReader
 from prime_megatron.models.tensors import TensorSpec, buckets
 from prime_megatron.rollout.carry import Carry
 from prime_megatron.rollout.groups import Group, graded_groups
+from prime_megatron.settings.residency import Phase
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.generation import Weights, start_sampler
 from prime_megatron.trainer.inputs.identity import Identity

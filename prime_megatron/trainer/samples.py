@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
+from prime_megatron.data.batch import ProcessRewards
 from prime_megatron.data.tokenizer import Tokenizer
-from prime_megatron.rollout.batch import ProcessRewards
 from prime_megatron.rollout.groups import grades_of
 from prime_megatron.rollout.source import Rollout
 from prime_megatron.runs.samples import SampledGroup, SampledReply, SampledResponse, SampledStep

@@ -8,7 +8,6 @@ from itertools import count
 import torch
 
 from prime_megatron.config import Config
-from prime_megatron.config.rollout import EvalConfig, RolloutConfig
 from prime_megatron.data.stream import PromptStream
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.turn_format import TurnFormat
@@ -23,6 +22,7 @@ from prime_megatron.rollout.groups import VERDICTS, Draw
 from prime_megatron.rollout.sampler import Sampler, SamplingJob
 from prime_megatron.rollout.turns import TurnEngine
 from prime_megatron.rollout.window import Quota
+from prime_megatron.settings.rollout import EvalConfig, RolloutConfig
 
 
 def with_environment(engine: Engine, config: Config, tokenizer: Tokenizer) -> Engine:

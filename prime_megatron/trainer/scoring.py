@@ -12,13 +12,13 @@ import torch.distributed as dist
 
 from prime_megatron.backend.packing import Budget
 from prime_megatron.config import Config, dump_config
-from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.data.stepwise import LabelledSolution, accuracy_of
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import first_ranks_first, gather, join_world
 from prime_megatron.errors import RunError, UserError, writing
 from prime_megatron.rewards.step_statistics import ScoredSolution, summarise_scores
 from prime_megatron.runs.report.scores import MAX_SHOWN, describe_figures, write_score_report
+from prime_megatron.settings.parallel import ParallelConfig
 from prime_megatron.support.files import replacing
 from prime_megatron.support.text import printable
 from prime_megatron.trainer.context import Context

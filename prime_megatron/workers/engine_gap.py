@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prime_megatron.config.rollout import RolloutConfig
+from prime_megatron.settings.rollout import RolloutConfig
 
 MAX_LOGPROB_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 DEFAULT_IMPORTANCE_CAP = 2.0

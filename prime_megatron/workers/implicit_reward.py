@@ -13,9 +13,9 @@ from prime_megatron.algorithms.prime import NORM_EPS, dpo_targets, noise_share, 
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.model import NextTokens
 from prime_megatron.backend.packing import Pack
-from prime_megatron.config.reward_model import RewardModelConfig
+from prime_megatron.data.batch import Batch, ProcessRewards
 from prime_megatron.kernels.transfer import to_device
-from prime_megatron.rollout.batch import Batch, ProcessRewards
+from prime_megatron.settings.reward_model import RewardModelConfig
 from prime_megatron.workers.language import LanguageWorker, Lora, Metrics, Scoring, mean_over_updates, sequences_of
 
 

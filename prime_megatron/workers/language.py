@@ -13,11 +13,11 @@ from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.lora import LoraModel
 from prime_megatron.backend.model import Model, NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
-from prime_megatron.config.model import LoraConfig
-from prime_megatron.config.optimizer import OptimizerConfig
-from prime_megatron.config.residency import ModelName
+from prime_megatron.data.batch import Batch, ProcessRewards
 from prime_megatron.models.tensors import Adapter
-from prime_megatron.rollout.batch import Batch, ProcessRewards
+from prime_megatron.settings.model import LoraConfig
+from prime_megatron.settings.optimizer import OptimizerConfig
+from prime_megatron.settings.residency import ModelName
 from prime_megatron.workers.offloader import Offloader
 
 Metrics = dict[str, float]

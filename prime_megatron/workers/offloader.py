@@ -10,8 +10,8 @@ import torch
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.model import Model
 from prime_megatron.backend.offload import Offloadable
-from prime_megatron.config.residency import ModelName, Part, Phase, is_resident
-from prime_megatron.config.schema import OffloadConfig
+from prime_megatron.settings.residency import ModelName, Part, Phase, is_resident
+from prime_megatron.settings.run import OffloadConfig
 
 
 class Offloader:

@@ -14,11 +14,11 @@ from prime_megatron.algorithms.policy_loss import LOSSES, TokenLosses, importanc
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.model import Loss, NextTokens
 from prime_megatron.backend.packing import Pack, Sequences
-from prime_megatron.config.algorithm import ActorConfig, AlgorithmConfig
-from prime_megatron.config.hooks import ARGUMENTS, load_hook
+from prime_megatron.data.batch import Batch, row_mask
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.transfer import to_device
-from prime_megatron.rollout.batch import Batch, row_mask
+from prime_megatron.settings.algorithm import ActorConfig, AlgorithmConfig
+from prime_megatron.settings.hooks import ARGUMENTS, load_hook
 from prime_megatron.support.user_code import NamedCall
 from prime_megatron.workers.checking import check_shape, checked_tensor
 from prime_megatron.workers.engine_gap import EngineGap

@@ -14,7 +14,7 @@ from prime_megatron.backend.model import Model
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import start_runtime
 from prime_megatron.config import load_config
-from prime_megatron.config.reward_model import RewardModelConfig
+from prime_megatron.data.batch import Batch, ProcessRewards, StepRewards
 from prime_megatron.data.prm_encoder import PrmEncoder
 from prime_megatron.data.proto import DataProto
 from prime_megatron.data.steps import PrmInput, Steps, find_steps, transcript_steps
@@ -26,7 +26,7 @@ from prime_megatron.kernels.min_form import step_scores
 from prime_megatron.models.files import dtype_name
 from prime_megatron.models.hub import fetch_model
 from prime_megatron.models.prm_format import follow_format
-from prime_megatron.rollout.batch import Batch, ProcessRewards, StepRewards
+from prime_megatron.settings.reward_model import RewardModelConfig
 from prime_megatron.workers.offloader import Offloader
 from prime_megatron.workers.step_rewards import credit_temperature, is_blank, of_each_step, on_tokens, step_weights
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from prime_megatron.algorithms.pure import min_form_weights
-from prime_megatron.config.hooks import load_hook
-from prime_megatron.config.reward_model import RewardModelConfig
+from prime_megatron.data.batch import Batch, ProcessRewards, StepRewards, row_mask
 from prime_megatron.data.steps import Steps, transcript_steps
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.distributed.world import share_out
 from prime_megatron.errors import UserError
-from prime_megatron.rollout.batch import Batch, ProcessRewards, StepRewards, row_mask
+from prime_megatron.settings.hooks import load_hook
+from prime_megatron.settings.reward_model import RewardModelConfig
 
 
 def credit_temperature(config: RewardModelConfig, return_method: str) -> float | None:

@@ -10,8 +10,6 @@ from pathlib import Path
 import torch
 
 from prime_megatron.backend.packing import Sequences
-from prime_megatron.config.data import DataConfig
-from prime_megatron.config.reward_model import RewardModelConfig
 from prime_megatron.data.steps import PrmInput, strip_separator
 from prime_megatron.data.stepwise import LabelledSolution
 from prime_megatron.data.stream import render_question
@@ -19,6 +17,8 @@ from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.windows import read_in_windows
 from prime_megatron.distributed.world import share_out
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
+from prime_megatron.settings.reward_model import RewardModelConfig
 from prime_megatron.workers.language import LanguageWorker, Scoring
 from prime_megatron.workers.process_reward import ProcessRewardModelWorker
 from prime_megatron.workers.step_rewards import StepFunction

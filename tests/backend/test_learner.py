@@ -3,7 +3,7 @@ import torch
 
 from prime_megatron.backend.learner import learning_rate
 from prime_megatron.backend.offload import Offloadable
-from prime_megatron.config.optimizer import OptimizerConfig
+from prime_megatron.settings.optimizer import OptimizerConfig
 
 
 def test_warm_up_then_constant():

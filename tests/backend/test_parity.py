@@ -15,7 +15,7 @@ from prime_megatron.backend.model import Model, NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import start_runtime
 from prime_megatron.config import load_config
-from prime_megatron.config.optimizer import OptimizerConfig
+from prime_megatron.settings.optimizer import OptimizerConfig
 from tests.gpu_paths.patches import small_buckets
 from tests.ranks import on_ranks
 from tests.tiny import tiny_model, tiny_tokenizer

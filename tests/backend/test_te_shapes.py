@@ -16,8 +16,8 @@ from prime_megatron.backend.layers import PackedAttention
 from prime_megatron.backend.model import Model, NextTokens
 from prime_megatron.backend.packing import Budget, Packer, Sequences
 from prime_megatron.backend.startup import create_mesh
-from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.kernels.choice import Kernels
+from prime_megatron.settings.parallel import ParallelConfig
 from prime_megatron.testing.random_model import model_config, write_random_model
 
 pytestmark = pytest.mark.kernels

@@ -2,10 +2,10 @@ import re
 
 import pytest
 
-from prime_megatron.config.rollout import RolloutConfig
-from prime_megatron.config.vllm_options import with_user_options
 from prime_megatron.errors import UserError
 from prime_megatron.rollout.engines.vllm.startup import gpu_options
+from prime_megatron.settings.rollout import RolloutConfig
+from prime_megatron.settings.vllm_options import with_user_options
 
 
 def resolved(options, **keys):

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.dataset import Dataset
+from prime_megatron.settings.data import DataConfig
 
 
 @pytest.fixture(autouse=True)

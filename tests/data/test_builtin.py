@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data import builtin
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.stepwise import load_stepwise
+from prime_megatron.settings.data import DataConfig
 
 rows = functools.cache(builtin.rows)
 SIGNS = {

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prime_megatron.config.data import Columns
 from prime_megatron.data.checking import facts_by_column, facts_by_row
 from prime_megatron.data.layouts import layout_finder
 from prime_megatron.data.rows import Block
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import Columns
 
 FIND = layout_finder(Columns())
 QUESTIONS = st.sampled_from(["a", " a ", "b\r\nc", "é"])

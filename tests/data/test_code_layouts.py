@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data import code_columns as code_columns
 from prime_megatron.data import text_files
 from prime_megatron.data.answers import solution_answer
@@ -17,6 +16,7 @@ from prime_megatron.data.stream import messages_for
 from prime_megatron.errors import UserError
 from prime_megatron.rewards import compute_score
 from prime_megatron.rewards.math.extraction import marked_answer
+from prime_megatron.settings.data import DataConfig
 from tests.rewards.support import fenced, require_sandbox
 
 SUM = "print(sum(map(int, input().split())))"

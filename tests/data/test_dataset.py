@@ -1,8 +1,8 @@
 import pytest
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
 
 
 def rows(*pairs):

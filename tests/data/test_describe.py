@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 from prime_megatron.cli.data import describe
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.settings.data import DataConfig
 from tests.tiny import tiny_tokenizer
 
 ROWS = [{"question": "a", "answer": 1.0}, {"question": "a", "answer": 1}, {"question": "b" * 50}]
@@ -35,7 +35,7 @@ def test_step_labelled_files_are_described_too(write, capsys):
 def test_text_is_safe_in_any_terminal_and_needs_no_torch(write):
     file = write([{"question": "é \x1b[2J [bold]" + "x" * 5000, "answer": 1, "data_source": "\x1b[31m"}])
     script = (
-        "import sys; from prime_megatron.config.data import DataConfig;"
+        "import sys; from prime_megatron.settings.data import DataConfig;"
         "from prime_megatron.cli.data import describe;"
         "describe(sys.argv[1:], DataConfig(), False); assert not {'torch', 'transformers'} & set(sys.modules)"
     )

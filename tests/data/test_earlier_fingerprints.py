@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.demonstrations import Demonstrations
+from prime_megatron.settings.data import DataConfig
 
 CASES = Path(__file__).parent / "chat/conversations"
 ALPACA = {"columns": {"question": "instruction", "response": "output"}}

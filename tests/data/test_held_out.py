@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.mix import Mix
 from prime_megatron.data.stream import PromptStream
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
 from tests.tiny import tiny_tokenizer
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from prime_megatron.config import load_config
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.demonstrations import Demonstrations
 from prime_megatron.data.stream import PromptStream
+from prime_megatron.settings.data import DataConfig
 from tests.chat import chat_tokenizer
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.answers import solution_answer
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.stepwise import load_stepwise
+from prime_megatron.settings.data import DataConfig
 
 FOLDER = os.environ.get("PRIME_MEGATRON_TEST_DATA", "")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not FOLDER, reason="PRIME_MEGATRON_TEST_DATA is not set")]

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
 
 
 def row(question):

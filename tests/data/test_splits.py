@@ -2,10 +2,10 @@ import re
 
 import pytest
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.stepwise import load_stepwise
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
 from tests.data.test_sources import questions, row
 
 FOLDERS = [

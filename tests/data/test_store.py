@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pytest
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data import store
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.sources import find_sources
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
 
 ROWS = [{"question": f"q{index}", "answer": str(index), "other": "x"} for index in range(10)]
 

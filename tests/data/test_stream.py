@@ -1,9 +1,9 @@
 import pytest
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.stream import PromptStream, render_question
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
 from tests.tiny import tiny_tokenizer
 
 TEMPLATE = (

@@ -17,7 +17,6 @@ from prime_megatron.backend.gpt import Runtime
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.startup import create_mesh
 from prime_megatron.config import load_config
-from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.world import join_world
 from prime_megatron.doctor import doctor, examination, folders, grading, machine, network, training
@@ -28,6 +27,7 @@ from prime_megatron.kernels.cpu import elementwise
 from prime_megatron.kernels.numba import elementwise as numba_elementwise
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine
 from prime_megatron.rollout.engines.embedded.batch import DecodeRow
+from prime_megatron.settings.parallel import ParallelConfig
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.rl import open_trainer
 from tests.jobs import Forked

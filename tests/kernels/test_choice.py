@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from prime_megatron.config.kernels import KernelsConfig
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.choice import Kernels, choose_backend, choose_kernels
+from prime_megatron.settings.kernels import KernelsConfig
 
 CPU = torch.device("cpu")
 

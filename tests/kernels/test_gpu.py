@@ -5,12 +5,12 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from prime_megatron.config.kernels import KernelsConfig
 from prime_megatron.kernels import attention
 from prime_megatron.kernels.choice import choose_kernels
 from prime_megatron.kernels.elementwise import rms_norm, rotate, swiglu
 from prime_megatron.kernels.log_probs import token_log_probs
 from prime_megatron.kernels.selfcheck import check_kernels
+from prime_megatron.settings.kernels import KernelsConfig
 from tests.kernels import cases
 
 pytestmark = pytest.mark.gpu

@@ -7,13 +7,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from prime_megatron.config.parallel import ParallelConfig
 from prime_megatron.errors import UserError
 from prime_megatron.models import files as hf_files
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.files import WeightReader, write_model
 from prime_megatron.models.hub import fetch_model, fingerprint
 from prime_megatron.models.tensors import tensor_specs
+from prime_megatron.settings.parallel import ParallelConfig
 from tests.tiny import save_tiny
 
 SMOL = {"model_type": "llama", "num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536}

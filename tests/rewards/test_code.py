@@ -1,10 +1,10 @@
 import pytest
 
-from prime_megatron.config.reward import RewardConfig
 from prime_megatron.rewards import compute_score
 from prime_megatron.rewards.code.extraction import find_program
 from prime_megatron.rewards.code.verifier import same_output
 from prime_megatron.rewards.grading import Grader
+from prime_megatron.settings.reward import RewardConfig
 from tests.rewards.support import fenced, prompt, require_sandbox
 
 ECHO = {"inputs": ["1", "2", "3", "4"], "outputs": ["1", "2", "3", "4"]}

@@ -8,12 +8,12 @@ import psutil
 import pytest
 from pydantic import ValidationError
 
-from prime_megatron.config.reward import RewardConfig
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.rewards.failures import check_grades
 from prime_megatron.rewards.grading import Grader
 from prime_megatron.rewards.pool import available_cores
 from prime_megatron.rewards.task import Grade
+from prime_megatron.settings.reward import RewardConfig
 from tests.rewards.support import boxed, eventually, fenced, gone, linux_only, prompt, require_sandbox
 
 SIGNATURE = "def score(data_source, solution_str, ground_truth, extra_info=None):\n"
@@ -201,7 +201,7 @@ def test_nothing_outlives_a_killed_trainer(tmp_path, task):
     stuck = function(tmp_path, "return 7 ** 7 ** 7 ** 7")
     settings = {"function": stuck} if task == "function" else {"sandbox": task, "test_timeout_seconds": 100}
     script = f"""
-from prime_megatron.config.reward import RewardConfig
+from prime_megatron.settings.reward import RewardConfig
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.rewards.grading import Grader
 row = Prompt([], "", "", "", dict(inputs=[""], outputs=[""]), None, dict())

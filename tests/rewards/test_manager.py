@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from prime_megatron import DAPORewardManager, DataProto
-from prime_megatron.config.reward import OverlongBufferConfig
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.rewards.shaping import overlong_penalty
+from prime_megatron.settings.reward import OverlongBufferConfig
 from tests.tiny import tiny_tokenizer
 
 BUFFER = {"enable": True, "len": 20, "penalty_factor": 1.0, "log": False}

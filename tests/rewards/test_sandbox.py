@@ -9,8 +9,6 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from prime_megatron.config.reward import RewardConfig
-from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.doctor.grading import code_sandbox
 from prime_megatron.errors import UserError
 from prime_megatron.rewards import compute_score
@@ -19,6 +17,8 @@ from prime_megatron.rewards.sandbox import Sandbox, choose_tier, runner, sandbox
 from prime_megatron.rewards.sandbox.inside.confine import landlock_version
 from prime_megatron.rewards.sandbox.runner import Limits
 from prime_megatron.rollout.environments.python import PythonTool
+from prime_megatron.settings.reward import RewardConfig
+from prime_megatron.settings.rollout import RolloutConfig
 from tests.rewards.support import linux_only
 
 pytestmark = linux_only

@@ -5,12 +5,12 @@ import tracemalloc
 
 import pytest
 
-from prime_megatron.config.reward import RewardConfig
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.errors import UserError
 from prime_megatron.rewards import compute_score
 from prime_megatron.rewards.code.verifier import same_output
 from prime_megatron.rewards.grading import Grader
+from prime_megatron.settings.reward import RewardConfig
 from tests.rewards.support import boxed, fenced, prompt, require_sandbox
 
 EQUAL = [

@@ -6,7 +6,6 @@ from contextlib import closing
 import pytest
 
 from prime_megatron.config import load_config
-from prime_megatron.config.reward import RewardConfig
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.demonstrations import Demonstrations
 from prime_megatron.data.examples import ExampleEncoder
@@ -19,6 +18,7 @@ from prime_megatron.rewards.grading import Grader
 from prime_megatron.rewards.sandbox import sandbox_report
 from prime_megatron.rollout.engines.interface import CacheUse, Response
 from prime_megatron.rollout.sampler import Sampler
+from prime_megatron.settings.reward import RewardConfig
 from prime_megatron.trainer.sampling import sample_validation, with_environment
 from tests.chat import MODELS, chat_tokenizer, real_tokenizer
 

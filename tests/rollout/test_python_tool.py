@@ -5,11 +5,11 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from prime_megatron.config.reward import RewardConfig
-from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.rewards.sandbox import sandbox_report
 from prime_megatron.rollout.environments.python import PythonTool
+from prime_megatron.settings.reward import RewardConfig
+from prime_megatron.settings.rollout import RolloutConfig
 
 pytestmark = pytest.mark.skipif(sandbox_report()[0] == "none", reason="needs a sandbox")
 

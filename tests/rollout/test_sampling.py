@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from prime_megatron.config import load_config
-from prime_megatron.config.algorithm import AlgorithmConfig
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.rewards.grading import Grade
 from prime_megatron.rollout.filters import Filter
 from prime_megatron.rollout.groups import Group, Outcome, build_batch
 from prime_megatron.rollout.tokens import Tokens
+from prime_megatron.settings.algorithm import AlgorithmConfig
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.rl import open_trainer
 from tests.toy import make_toy, read_metrics, train_toy

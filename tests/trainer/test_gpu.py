@@ -16,8 +16,8 @@ from prime_megatron.backend.model import Model, NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import start_runtime
 from prime_megatron.config import load_config
-from prime_megatron.config.optimizer import OptimizerConfig
-from prime_megatron.config.schema import OffloadConfig
+from prime_megatron.settings.optimizer import OptimizerConfig
+from prime_megatron.settings.run import OffloadConfig
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.rl import RlTrainer, open_trainer
 from prime_megatron.workers.engine_gap import MAX_LOGPROB_GAP

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from prime_megatron.config import load_config
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.demonstrations import Demonstrations
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
 from prime_megatron.trainer.inputs.sft import SftInputs
 from prime_megatron.trainer.sft import sft
 from tests.jobs import Forked

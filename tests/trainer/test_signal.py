@@ -8,13 +8,13 @@ import torch
 
 from prime_megatron.algorithms.prime import noise_share
 from prime_megatron.config import load_config
-from prime_megatron.config.algorithm import AlgorithmConfig
+from prime_megatron.data.batch import ProcessRewards
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.rewards.task import Grade
-from prime_megatron.rollout.batch import ProcessRewards
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine
 from prime_megatron.rollout.filters import Filter
 from prime_megatron.rollout.groups import Outcome
+from prime_megatron.settings.algorithm import AlgorithmConfig
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.inputs.rl import Inputs
 from prime_megatron.trainer.rl import open_trainer

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from prime_megatron.config import load_config
+from prime_megatron.data.batch import Batch
 from prime_megatron.errors import UserError
-from prime_megatron.rollout.batch import Batch
 from prime_megatron.runs.checkpoints import CARRIED
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.rl import open_trainer

@@ -17,14 +17,14 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from prime_megatron.config.rollout import RolloutConfig
-from prime_megatron.config.vllm_options import check_vllm_options
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.rollout.engines.interface import Request, Sampling, StopStrings
 from prime_megatron.rollout.engines.vllm import scheduling
 from prime_megatron.rollout.engines.vllm.engine import STEPS_PER_ADVANCE, VllmEngine
 from prime_megatron.rollout.engines.vllm.startup import gpu_options
+from prime_megatron.settings.rollout import RolloutConfig
+from prime_megatron.settings.vllm_options import check_vllm_options
 
 PROMPT = [3 + 7 * index % 90 for index in range(70)]  # two whole blocks, so the prefix cache is in play
 SAMPLING = Sampling(max_tokens=8, stop_ids=frozenset())

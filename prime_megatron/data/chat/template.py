@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from prime_megatron.config.data import DataConfig
-from prime_megatron.config.rollout import PYTHON_TOOL
 from prime_megatron.data.chat.messages import Message, Messages
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
+from prime_megatron.settings.rollout import PYTHON_TOOL
 
 MODELS_TEMPLATE = "The model's chat template"
 MAX_TEMPLATE_BYTES = 1 << 20

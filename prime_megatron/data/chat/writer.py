@@ -8,7 +8,6 @@ import re
 from functools import cached_property
 from typing import NamedTuple
 
-from prime_megatron.config.data import DataConfig
 from prime_megatron.data.chat.messages import Message
 from prime_megatron.data.chat.template import (
     MARK,
@@ -20,6 +19,7 @@ from prime_megatron.data.chat.template import (
 from prime_megatron.data.chat.thinking import CLOSE, OPEN, answer_start, opens_thinking
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.errors import UserError
+from prime_megatron.settings.data import DataConfig
 
 _TAGS_AT_THE_END = re.compile(rf"(?:{OPEN}\s*)?(?:{CLOSE}\s*)?\Z")
 _EMPTY_THOUGHT = re.compile(rf"\A\s*(?:{OPEN}\s*)?{CLOSE}\s*")

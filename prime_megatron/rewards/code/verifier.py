@@ -14,7 +14,7 @@ from prime_megatron.rewards.sandbox import Execution, Sandbox
 from prime_megatron.rewards.task import Grade
 
 if TYPE_CHECKING:
-    from prime_megatron.config.reward import RewardConfig
+    from prime_megatron.settings.reward import RewardConfig
 
 MAX_TIMEOUTS = 2
 """After so many, a program's remaining tests count as failed: an endless loop must not cost the limit 200 times."""

@@ -9,7 +9,7 @@ from prime_megatron.rewards.sandbox.inside.confine import landlock_version
 from prime_megatron.rewards.sandbox.runner import Limits, Sandbox, SandboxError
 
 if TYPE_CHECKING:
-    from prime_megatron.config.reward import RewardConfig
+    from prime_megatron.settings.reward import RewardConfig
 
 _TIERS = ("bubblewrap", "seccomp")
 _PROBE_LIMITS = Limits(test_seconds=60, script_seconds=60, memory_bytes=2**30, output_bytes=2**20, threads=4)

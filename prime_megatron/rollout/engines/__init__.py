@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from prime_megatron.config.kernels import KernelsConfig
-from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.choice import choose_backend
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine
 from prime_megatron.rollout.engines.interface import Engine
+from prime_megatron.settings.kernels import KernelsConfig
+from prime_megatron.settings.rollout import RolloutConfig
 
 
 def choose_engine(name: str, device: torch.device) -> str:

@@ -11,13 +11,13 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.errors import UserError
 from prime_megatron.rewards.pool import STARTUP_SECONDS
 from prime_megatron.rewards.sandbox.inside.clock import Deadline
 from prime_megatron.rollout.environments import host
 from prime_megatron.rollout.environments.interface import EnvironmentFailure
+from prime_megatron.settings.rollout import RolloutConfig
 from prime_megatron.support.processes import start_helper
 
 _POLL_SECONDS = 0.05

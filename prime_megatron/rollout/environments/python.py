@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from queue import LifoQueue
 
-from prime_megatron.config.reward import RewardConfig
-from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.data.tool_calls import Call, find_calls
 from prime_megatron.errors import UserError
 from prime_megatron.rewards.sandbox import Sandbox, choose_tier, describe_tier, open_sandbox
 from prime_megatron.rewards.sandbox.runner import SandboxError
 from prime_megatron.rollout.environments.interface import EnvironmentFailure
+from prime_megatron.settings.reward import RewardConfig
+from prime_megatron.settings.rollout import RolloutConfig
 
 MAX_CALLS_IN_A_TURN = 8
 

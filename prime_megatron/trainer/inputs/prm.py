@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prime_megatron.config import Config
-from prime_megatron.config.hooks import load_hook
 from prime_megatron.data.held_out import held_out_names, held_out_note
 from prime_megatron.data.stepwise import LabelledSolution, load_stepwise
 from prime_megatron.errors import NotFetched, UserError
@@ -15,6 +14,7 @@ from prime_megatron.models.hub import fetch_model, fingerprint
 from prime_megatron.models.overrides import overridden_folder
 from prime_megatron.models.prm_format import own_format
 from prime_megatron.runs.implicit_reference import trained_against
+from prime_megatron.settings.hooks import load_hook
 from prime_megatron.trainer.inputs.identity import Identity, supervised_identity
 from prime_megatron.trainer.inputs.models import check_prm, fetch_checked_model, with_prm_format
 

@@ -1,10 +1,11 @@
 """Refuses an RL run in which a source of reward could never reach the policy."""
 
 from prime_megatron.config import Config
-from prime_megatron.config.hooks import advantages_of, load_hook
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.errors import UserError
 from prime_megatron.recipes import Dapo, Distill, Prime, Pure
+from prime_megatron.recipes.arguments import advantages_of
+from prime_megatron.settings.hooks import load_hook
 
 
 def check_answers(config: Config, train: Dataset) -> None:

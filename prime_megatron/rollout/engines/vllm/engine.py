@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from prime_megatron.config.rollout import RolloutConfig, check_vllm_temperature
 from prime_megatron.errors import RunError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.rollout.engines.interface import CacheUse, Request, Response
@@ -20,6 +19,7 @@ from prime_megatron.rollout.engines.vllm.all_reduce import custom_all_reduce_fau
 from prime_megatron.rollout.engines.vllm.scheduling import GROWTH_TOKENS, RunningRequests
 from prime_megatron.rollout.engines.vllm.startup import start_vllm
 from prime_megatron.rollout.engines.vllm.weights import load_weights
+from prime_megatron.settings.rollout import RolloutConfig, check_vllm_temperature
 
 # An `advance` counts steps, not seconds, so that the ranks of a replica stay together.
 STEPS_PER_ADVANCE = 32

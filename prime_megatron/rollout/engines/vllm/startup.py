@@ -12,12 +12,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from prime_megatron.config.rollout import RolloutConfig
-from prime_megatron.config.vllm_options import check_vllm_options, with_user_options
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.sizes import round_up
 from prime_megatron.models.architecture import Architecture, read_model_config
 from prime_megatron.models.rope import vllm_overrides
+from prime_megatron.settings.rollout import RolloutConfig
+from prime_megatron.settings.vllm_options import check_vllm_options, with_user_options
 from prime_megatron.support.imports import large_imports
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
-from prime_megatron.config.section import Section
+from prime_megatron.settings.section import Section
 
 
 class Columns(Section):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from prime_megatron.config.schema import OffloadConfig
+from prime_megatron.settings.run import OffloadConfig
 
 Phase = Literal["sync", "rollout", "eval", "scoring", "reward_update", "policy_update", "checkpoint"]
 ModelName = Literal["policy", "reference", "reward_model", "reward_reference"]

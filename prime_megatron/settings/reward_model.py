@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from prime_megatron.config.hooks import or_own
-from prime_megatron.config.optimizer import OptimizerConfig
-from prime_megatron.config.parallel import ParallelConfig
+from prime_megatron.settings.hooks import or_own
+from prime_megatron.settings.optimizer import OptimizerConfig
+from prime_megatron.settings.parallel import ParallelConfig
 
 
 class RewardModelConfig(OptimizerConfig):

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from prime_megatron.config.hooks import or_own
-from prime_megatron.config.section import Section
 from prime_megatron.errors import UserError
+from prime_megatron.settings.hooks import or_own
+from prime_megatron.settings.section import Section
 
 MAX_VLLM_TEMPERATURE = 2
 PYTHON_TOOL = {

@@ -5,11 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from prime_megatron.config.hooks import or_own
-from prime_megatron.config.optimizer import OptimizerConfig
-from prime_megatron.config.reward import OverlongBufferConfig
-from prime_megatron.config.section import Section
-from prime_megatron.recipes import ESTIMATORS, RECIPES
+from prime_megatron.settings.hooks import or_own
+from prime_megatron.settings.optimizer import OptimizerConfig
+from prime_megatron.settings.reward import OverlongBufferConfig
+from prime_megatron.settings.section import Section
+
+RECIPES = ("prime", "pure", "dapo", "grpo", "rloo", "distill")
+ESTIMATORS = ("rloo", "grpo", "dr_grpo")
 
 
 class AlgorithmConfig(Section):

@@ -4,8 +4,8 @@ import math
 
 from pydantic import PositiveInt
 
-from prime_megatron.config.section import Section
 from prime_megatron.errors import UserError
+from prime_megatron.settings.section import Section
 
 
 class ParallelConfig(Section):

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue
 
-from prime_megatron.config.hooks import or_own
-from prime_megatron.config.section import Section
+from prime_megatron.settings.hooks import or_own
+from prime_megatron.settings.section import Section
 
 
 class OverlongBufferConfig(Section):

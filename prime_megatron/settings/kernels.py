@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from prime_megatron.config.section import Section
+from prime_megatron.settings.section import Section
 
 
 class KernelsConfig(Section):

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from prime_megatron.config.rollout import RolloutConfig
 from prime_megatron.errors import UserError
+from prime_megatron.settings.rollout import RolloutConfig
 
 _KEY_FOR_OPTION = {
     "model": "model.path",

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from prime_megatron.config.section import Section
+from prime_megatron.settings.section import Section
 
 
 def _one_line(text: str) -> str:

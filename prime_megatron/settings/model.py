@@ -8,7 +8,7 @@ from pydantic import (
     PositiveFloat,
 )
 
-from prime_megatron.config.section import Section
+from prime_megatron.settings.section import Section
 
 Recomputation = bool | Literal["selective"]
 

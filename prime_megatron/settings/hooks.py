@@ -5,7 +5,6 @@ from typing import Any
 
 from pydantic import AfterValidator
 
-from prime_megatron.recipes import Recipe
 from prime_megatron.support import user_code
 from prime_megatron.support.user_code import NamedCall, is_reference
 
@@ -15,18 +14,10 @@ ARGUMENTS = {
     "actor.loss": ("log_probs", "old_log_probs", "advantages", "mask"),
     "reward_model.function": ("question", "steps", "ground_truth", "extra_info"),
 }
-# For the built-in recipes only: the three parts of `scores`, and where steps end.
-OUTCOME_PARTS = ("outcomes", "penalties", "kl_rewards")
-STEP_MARKS = ("step_ends", "separators")
 
 
 def load_hook(key: str, reference: str) -> NamedCall:
     return NamedCall(f"{key} ({reference})", user_code.load(key, reference), ARGUMENTS[key])
-
-
-def advantages_of(recipe: Recipe, label: str) -> NamedCall:
-    further = (*OUTCOME_PARTS, *STEP_MARKS) if hasattr(recipe.advantages, "whitened") else ()
-    return NamedCall(f"`advantages` of {label}", recipe.advantages, (*ARGUMENTS["algorithm.advantage"], *further))
 
 
 def or_own(*built_in: str) -> AfterValidator:
