@@ -7,6 +7,10 @@ __version__ = "0.2.0"
 
 # Loaded on first use, so that the command line answers without importing torch.
 _HOMES = {
+    "CreditSource": "credit.source",
+    "LanguageModel": "credit.models",
+    "StepModel": "credit.models",
+    "ValueModel": "credit.models",
     "DataProto": "data.proto",
     "DAPORewardManager": "rewards.manager",
     "ProcessRewardModelWorker": "workers.process_reward",
@@ -14,7 +18,18 @@ _HOMES = {
     "UserError": "errors",
     "train": "cli.api",
 }
-__all__ = ["DAPORewardManager", "DataProto", "ProcessRewardModelWorker", "Recipe", "UserError", "train"]
+__all__ = [
+    "CreditSource",
+    "DAPORewardManager",
+    "DataProto",
+    "LanguageModel",
+    "ProcessRewardModelWorker",
+    "Recipe",
+    "StepModel",
+    "UserError",
+    "ValueModel",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

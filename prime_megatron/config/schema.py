@@ -3,12 +3,14 @@
 from typing import Literal
 
 from pydantic import (
+    Field,
     JsonValue,
 )
 
 from prime_megatron.recipes import Recipe, find_recipe
 from prime_megatron.settings.algorithm import ActorConfig, AlgorithmConfig
 from prime_megatron.settings.cluster import ClusterConfig
+from prime_megatron.settings.credit import CreditConfig, SourceName
 from prime_megatron.settings.data import DataConfig
 from prime_megatron.settings.hooks import ARGUMENTS
 from prime_megatron.settings.kernels import KernelsConfig
@@ -34,6 +36,7 @@ class Config(Section):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     actor: ActorConfig = ActorConfig()
     reward_model: RewardModelConfig = RewardModelConfig()
+    credit: dict[SourceName, CreditConfig] = Field(default={})
     reward: RewardConfig = RewardConfig()
     prm_training: PrmTrainingConfig = PrmTrainingConfig()
     score: ScoreConfig = ScoreConfig()

@@ -3,12 +3,18 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
+from prime_megatron.credit.implicit import Implicit
+from prime_megatron.credit.prm import StepPrm
+from prime_megatron.credit.source import RewardSource
+from prime_megatron.credit.teacher import Teacher
+
 if TYPE_CHECKING:
     from torch import Tensor
 
     from prime_megatron.settings.algorithm import AlgorithmConfig
     from prime_megatron.settings.reward_model import RewardModelConfig
 
+_SOURCES: Mapping[str, type[Implicit | StepPrm | Teacher]] = {"implicit": Implicit, "step": StepPrm, "teacher": Teacher}
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -43,6 +49,13 @@ class Recipe:
             reward_model,
             max_response_length,
         )
+
+    def source(self) -> RewardSource | None:
+        """Create the source of this recipe's process rewards, from the `reward_model` section."""
+        if self.reward_model is None or (self.reward_model == "step" and not self.algorithm.process_reward_coef):
+            return None
+        kind, settings = _SOURCES[self.reward_model], self.reward_model_config
+        return kind(**{key: getattr(settings, key) for key in kind.OPTIONS if key in settings.model_fields_set})
 
     def conflicts(self) -> Iterable[str]:
         """A message for each setting that this algorithm cannot work with."""

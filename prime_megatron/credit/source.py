@@ -1,0 +1,61 @@
+"""What a source of credit is. It imports torch only when it computes, so `plan` can read its models."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, SupportsFloat
+
+from prime_megatron.credit.models import LanguageModel, SourceModel
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from prime_megatron.credit.batch import CreditBatch
+    from prime_megatron.data.batch import ProcessRewards
+
+
+class CreditSource(ABC):
+    """Gives each token an advantage. Its options are the arguments of `__init__`, which declares its models.
+
+    Every rank makes the same calls on the same batch, and must get the same result.
+    """
+
+    policy: LanguageModel
+    """The policy as it is now. The trainer sets this before the first step."""
+    learns_first = False
+    """Whether `learn` sees a batch before `advantages` does. Otherwise it comes after the policy's update."""
+
+    @abstractmethod
+    def advantages(self, batch: "CreditBatch") -> "Tensor":
+        """Return each token's advantage, [rows, tokens]."""
+
+    def learn(self, batch: "CreditBatch") -> None:  # noqa: B027 (a source with frozen models has nothing to do)
+        """Update the source's own models."""
+
+    def conflicts(self) -> Iterable[str]:
+        """Return a message for each option that this source cannot work with."""
+        return ()
+
+    def log(self, **metrics: SupportsFloat) -> None:
+        """Add figures to this step's metrics, under `credit/NAME/`."""
+        self.logged.update({name: float(value) for name, value in metrics.items()})
+
+    @cached_property
+    def logged(self) -> dict[str, float]:
+        """What `log` has been given in this step. The trainer empties it."""
+        return {}
+
+    @property
+    def models(self) -> dict[str, SourceModel]:
+        """The models that the source declares, by the names of the attributes that hold them."""
+        return {
+            name: value for name, value in vars(self).items() if isinstance(value, SourceModel) and name != "policy"
+        }
+
+
+class RewardSource(CreditSource):
+    """A source whose advantages come from process rewards. A recipe can put those into a formula of its own."""
+
+    @abstractmethod
+    def rewards(self, batch: "CreditBatch") -> "ProcessRewards":
+        """Return the process rewards of `batch.ragged`."""
