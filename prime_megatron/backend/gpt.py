@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from prime_megatron.backend import cpu_compat
 from prime_megatron.backend.experts import complete_expert_layer, expert_mlp
 from prime_megatron.backend.layers import LayerConfig, local_block
-from prime_megatron.backend.linears import add_gradient_by_rows
 from prime_megatron.backend.mesh import Mesh
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.kernels.choice import Kernels
@@ -60,7 +59,7 @@ def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, traina
         )
         spec.submodules.mlp = experts or spec.submodules.mlp
     else:
-        spec = local_block(stages[mesh.groups.pp.rank()], architecture.qk_norm, runtime.kernels.products, experts)
+        spec = local_block(stages[mesh.groups.pp.rank()], architecture.qk_norm, experts)
     mesh.make_current()
     with cpu_compat.constructing(), warnings.catch_warnings(action="ignore"):
         trunk = Trunk(
@@ -76,8 +75,6 @@ def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, traina
         )
     for layer in trunk.decoder.layers if experts else ():
         complete_expert_layer(layer, mesh.groups)
-    if runtime.kernels.products != "torch" and mesh.is_first_stage and mesh.groups.tp.size() == 1:
-        trunk.embedding.word_embeddings.register_forward_hook(add_gradient_by_rows)
     if fused:
         trunk.rotary_pos_emb.inv_freq = torch.tensor(architecture.rope_frequencies, device=mesh.device)
     if mesh.is_last_stage and head != "language":

@@ -20,7 +20,6 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
-from prime_megatron.backend.linears import ColumnLinear, RowLinear
 from prime_megatron.kernels.attention import Segments, packed_attention
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.kernels.elementwise import rms_norm, rotate, swiglu
@@ -101,16 +100,15 @@ class PackedAttention(torch.nn.Module):
         return mixed[..., :size] if spare else mixed
 
 
-def local_block(layers: int, qk_norm: bool, products: str, experts: Any) -> TransformerBlockSubmodules:
-    column, row = (ColumnParallelLinear, RowParallelLinear) if products == "torch" else (ColumnLinear, RowLinear)
+def local_block(layers: int, qk_norm: bool, experts: Any) -> TransformerBlockSubmodules:
     attention = SelfAttentionSubmodules(
-        linear_qkv=column,
+        linear_qkv=ColumnParallelLinear,
         core_attention=PackedAttention,
-        linear_proj=row,
+        linear_proj=RowParallelLinear,
         q_layernorm=RMSNorm if qk_norm else None,
         k_layernorm=RMSNorm if qk_norm else None,
     )
-    mlp = MLPSubmodules(linear_fc1=column, activation_func=SwiGLU, linear_fc2=row)
+    mlp = MLPSubmodules(linear_fc1=ColumnParallelLinear, activation_func=SwiGLU, linear_fc2=RowParallelLinear)
     layer = TransformerLayerSubmodules(
         input_layernorm=RMSNorm,
         self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),

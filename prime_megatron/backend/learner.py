@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from megatron.core.distributed import finalize_model_grads
@@ -43,19 +42,6 @@ def learning_rate(config: OptimizerConfig, step: int, total_steps: float) -> flo
     return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2)
 
 
-def _fuse_accumulation(parameters: list[Parameter]) -> None:
-    from prime_megatron.kernels.numba.elementwise import accumulate
-
-    def add_to_buffer(parameter: Any) -> None:
-        if parameter.grad is not None:  # or its product has added it already
-            accumulate(parameter.main_grad, parameter.grad)
-        parameter.grad = None  # so DDP's hook, which comes next, has nothing to add
-
-    for parameter in parameters:
-        if parameter.requires_grad and parameter.dtype == torch.bfloat16:
-            parameter.register_post_accumulate_grad_hook(add_to_buffer)
-
-
 class Learner:
     def __init__(self, model: Model, config: OptimizerConfig) -> None:
         self.model, self.config = model, config
@@ -85,8 +71,6 @@ class Learner:
         self._parts = self._optimizer.chained_optimizers
         adams = [part.optimizer for part in self._parts if part.optimizer]
         self._groups = [(adam, group) for adam in adams for group in adam.param_groups]
-        if model.runtime.kernels.elementwise == "numba":
-            _fuse_accumulation(model.own_parameters())
         self.owned = dict(self._create_state())
         self.set_updates(0)
 

@@ -245,6 +245,5 @@ class Model:
             group=tp if tp.size() > 1 else None,
             backend=self.runtime.kernels.log_probs,
             entropy=next_tokens.entropy,
-            products=self.runtime.kernels.products,
         )
         return torch.stack([log_probs, torch.zeros_like(log_probs) if entropy is None else entropy], 1)

@@ -24,10 +24,6 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, *, sca
         from prime_megatron.kernels.cpu.attention import BlockedAttention
 
         return BlockedAttention.apply(q, k, v, segments, scale, torch.is_grad_enabled())
-    if backend == "avx512":
-        from prime_megatron.kernels.avx512.attention import TiledAttention
-
-        return TiledAttention.apply(q, k, v, segments, scale)
     if backend == "cudnn" and _cudnn_pays(segments):
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return _square(q, k, v, segments, scale)

@@ -12,15 +12,12 @@ from prime_megatron.settings.kernels import KernelsConfig
 # What "auto" tries, fastest first. The last of each runs anywhere.
 _PREFERENCES = {
     "layers": ("transformer_engine", "local"),
-    "attention": ("cudnn", "flash", "avx512", "cpu", "torch"),
-    "products": ("avx512", "torch"),
-    "log_probs": ("triton", "numba", "cpu", "torch"),
+    "attention": ("cudnn", "flash", "cpu", "torch"),
+    "log_probs": ("triton", "cpu", "torch"),
     "step_weights": ("triton", "torch"),
-    "elementwise": ("triton", "numba", "cpu", "torch"),
+    "elementwise": ("triton", "cpu", "torch"),
     "experts": ("grouped",),
-    "decoding": ("numba", "torch"),
 }
-_MODEL_KEYS = [key for key in _PREFERENCES if key != "decoding"]  # that one is the embedded engine's
 
 
 @dataclass(frozen=True)
@@ -33,22 +30,19 @@ class Kernels:
     step_weights: str = "torch"
     elementwise: str = "torch"
     experts: str = "torch"
-    products: str = "torch"
     gradient_accumulation_fusion: bool = False
     overlap_collectives: bool = False
 
     def describe(self) -> str:
         fusion = ", fused gradient accumulation" if self.gradient_accumulation_fusion else ""
         left_out = ["experts"]
-        if self.products == "torch":
-            left_out += ["products"]
         if self.layers != "local":
             left_out += ["attention", "elementwise"]
-        return ", ".join(f"{key} {getattr(self, key)}" for key in _MODEL_KEYS if key not in left_out) + fusion
+        return ", ".join(f"{key} {getattr(self, key)}" for key in _PREFERENCES if key not in left_out) + fusion
 
 
 def choose_kernels(config: KernelsConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
-    chosen: dict[str, Any] = {key: choose_backend(key, getattr(config, key), device, dtype) for key in _MODEL_KEYS}
+    chosen: dict[str, Any] = {key: choose_backend(key, getattr(config, key), device, dtype) for key in _PREFERENCES}
     on_gpu = device.type == "cuda"
     fusion = config.gradient_accumulation_fusion and on_gpu and _installed("fused_weight_gradient_mlp_cuda")
     overlap = config.overlap_collectives and on_gpu
@@ -59,9 +53,7 @@ def choose_backend(key: str, asked: str, device: torch.device, dtype: torch.dtyp
     if asked == "auto" and key == "layers" and dtype == torch.float32:
         return "local"  # TransformerEngine's float32 attention pads the pack, and holds every score
     if asked == "auto":
-        usable = [name for name in _PREFERENCES[key] if _unmet_need(name, device, dtype) is None]
-        # AMX, which torch's products use, has several times the rate of AVX-512.
-        return usable[1] if usable[0] == "avx512" and torch.cpu._is_amx_tile_supported() else usable[0]
+        return next(name for name in _PREFERENCES[key] if _unmet_need(name, device, dtype) is None)
     if need := _unmet_need(asked, device, dtype):
         raise UserError(f"kernels.{key}={asked} needs {need}. Set kernels.{key}=auto to use what is here.")
     return asked
@@ -72,12 +64,6 @@ def _unmet_need(backend: str, device: torch.device, dtype: torch.dtype) -> str |
         return None
     if backend == "cpu":
         return None if device.type == "cpu" else "a run on the CPU"
-    if backend in ("numba", "avx512"):
-        if device.type != "cpu" or dtype != torch.bfloat16:
-            return "a run on the CPU in bfloat16"
-        if backend == "avx512" and not torch.cpu._is_avx512_bf16_supported():
-            return "a processor with AVX512-BF16"
-        return None if _installed("numba") else "the numba package"
     if device.type != "cuda":
         return "a CUDA device"
     if backend == "triton":

@@ -1,4 +1,4 @@
-"""The parts of a layer that are not matrix products: RoPE, SwiGLU and RMSNorm.
+"""The parts of a layer that are not matmuls: RoPE, SwiGLU and RMSNorm.
 
 A fused backend is a module of plain forward and backward functions. Only their inputs are saved in between.
 """
@@ -32,7 +32,7 @@ def swiglu(x: Tensor, *, backend: str) -> Tensor:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, backend: str) -> Tensor:
     """Over the last dimension, with statistics in fp32."""
-    if backend in ("cpu", "numba"):  # on a GPU, torch's own is fused already
+    if backend == "cpu":  # on a GPU, torch's own is fused already
         return _RmsNorm.apply(x, weight, eps, _fused(backend))
     return F.rms_norm(x, weight.shape, weight, eps)
 

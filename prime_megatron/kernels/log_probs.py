@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from prime_megatron.kernels import sizes, softmax
-from prime_megatron.kernels.products import add_weight_gradient, gradient_buffer, times, times_transposed
 
 
 def token_log_probs(
@@ -27,7 +26,6 @@ def token_log_probs(
     group: dist.ProcessGroup | None,
     backend: str,
     entropy: Literal["none", "value", "gradient"],
-    products: str = "torch",
 ) -> tuple[Tensor, Tensor | None]:
     """log softmax(hidden @ weight.T / temperature) at `targets`, and the entropy of that distribution: fp32 [M].
 
@@ -49,7 +47,7 @@ def token_log_probs(
     else:
         kernels = softmax if backend == "torch" else import_module(f"{__package__}.{backend}.softmax")
         keep = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-        log_probs, entropies = _PanelHead.apply(hidden, weight, targets - first, *options, kernels, products, keep)
+        log_probs, entropies = _PanelHead.apply(hidden, weight, targets - first, *options, kernels, keep)
     return log_probs, None if entropy == "none" else entropies
 
 
@@ -78,14 +76,13 @@ class _PanelHead(torch.autograd.Function):
         group: dist.ProcessGroup | None,
         entropy: str,
         kernels: ModuleType,
-        products: str,
         keep: bool,
     ) -> tuple[Tensor, Tensor]:
         ctx.kept, room = {}, sizes.KEPT_LOGIT_BYTES if keep else 0
         summaries = [softmax.empty_summary(len(hidden), hidden.device)]  # all that a shard of pure padding has
         picked = torch.zeros_like(targets, dtype=torch.float32)
         for panel in _panels(hidden, real_rows):
-            logits = times_transposed(hidden, weight[panel], products)
+            logits = hidden @ weight[panel].T
             summaries.append(kernels.summarise(logits, scale, entropy != "none"))
             if len(summaries) == 32:  # many tokens mean many panels: their summaries must not add up
                 summaries = [softmax.merge(torch.stack(summaries))]
@@ -98,7 +95,6 @@ class _PanelHead(torch.autograd.Function):
         log_probs = ranks[:, 3].sum(0) * scale - log_total
         ctx.save_for_backward(hidden, weight, targets, log_total, log_probs, entropies)
         ctx.real_rows, ctx.scale, ctx.entropy, ctx.kernels = real_rows, scale, entropy, kernels
-        ctx.products, ctx.buffer = products, None if products == "torch" else gradient_buffer(weight)
         if entropy != "gradient":
             ctx.mark_non_differentiable(entropies)
         return log_probs, entropies
@@ -115,18 +111,16 @@ class _PanelHead(torch.autograd.Function):
             at_target += slope * log_probs.exp() * (entropies + log_probs)
         at_target = at_target.to(hidden.dtype)
         grad_hidden, grad_weight = torch.zeros_like(hidden, dtype=torch.float32), None
-        if ctx.needs_input_grad[1] and ctx.buffer is None:  # under LoRA it needs none
+        if ctx.needs_input_grad[1]:  # under LoRA it needs none
             grad_weight = torch.empty_like(weight)
             grad_weight[ctx.real_rows if len(hidden) else 0 :] = 0
         for panel in _panels(hidden, ctx.real_rows):
             if (grad := ctx.kept.pop(panel.start, None)) is None:
-                grad = times_transposed(hidden, weight[panel], ctx.products)
+                grad = hidden @ weight[panel].T
             ctx.kernels.differentiate(grad, ctx.scale, log_total, offset, slope)
             places, here = _locate(targets, panel)
             grad[places] = torch.where(here, at_target, grad[places])  # a CPU's `scatter_` would copy the whole panel
-            grad_hidden += times(grad, weight[panel], ctx.products)
-            if ctx.buffer is not None:
-                add_weight_gradient(ctx.buffer[panel], grad, hidden)
-            elif grad_weight is not None:
+            grad_hidden += grad @ weight[panel]
+            if grad_weight is not None:
                 torch.mm(grad.T, hidden, out=grad_weight[panel])
-        return grad_hidden.to(hidden.dtype), grad_weight, *[None] * 8
+        return grad_hidden.to(hidden.dtype), grad_weight, *[None] * 7

@@ -13,7 +13,6 @@ from prime_megatron.kernels.elementwise import rms_norm, rotate, swiglu
 from prime_megatron.kernels.experts import grouped_linear
 from prime_megatron.kernels.log_probs import token_log_probs
 from prime_megatron.kernels.min_form import step_scores
-from prime_megatron.kernels.products import linear
 
 _LONG_PACK = [100, 5900, 5800], [(0, 0), (0, 100), (0, 100)]  # shorter ones never reach cuDNN
 
@@ -114,19 +113,8 @@ def _experts(backend: str, inputs: _Inputs) -> Sequence[Tensor]:
     return inputs.with_gradients(product, inputs.normal(56, 64), inputs.normal(5, 96, 64))
 
 
-def _products(backend: str, inputs: _Inputs) -> Sequence[Tensor]:
-    x, weight = inputs.normal(45, 1, 70).requires_grad_(), inputs.normal(50, 70).requires_grad_()
-    weight.main_grad = buffer = torch.zeros_like(weight, dtype=torch.float32)  # type: ignore[attr-defined]
-    with torch.enable_grad():
-        output = linear(x, weight, backend=backend)
-    output.backward(inputs.normal(*output.shape))
-    assert x.grad is not None
-    return [output.detach(), x.grad, buffer.to(x.dtype) if weight.grad is None else weight.grad]
-
-
 _CASES = {
     "attention": _attention,
-    "products": _products,
     "log_probs": _log_probs,
     "step_weights": _step_weights,
     "elementwise": _elementwise,

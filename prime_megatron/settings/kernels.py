@@ -14,23 +14,17 @@ class KernelsConfig(Section):
     layers: Literal["auto", "transformer_engine", "local"] = "auto"
     """Megatron's layer spec. `auto`: TransformerEngine's in bfloat16 on a GPU that has it, unless LoRA or
     context parallelism needs the local ones. Checkpoints work with either."""
-    attention: Literal["auto", "cudnn", "flash", "avx512", "cpu", "torch"] = "auto"
+    attention: Literal["auto", "cudnn", "flash", "cpu", "torch"] = "auto"
     """Attention over a pack, in the local layers. `flash`: one variable-length call (GPU, bfloat16). `cudnn`: the
-    same, but cuDNN for packs of a few long sequences (Hopper or newer). `avx512`: as for `products`."""
-    products: Literal["auto", "avx512", "torch"] = "auto"
-    """Products with weights, in the local layers, the head and the embedded engine. `avx512`: compiled for bfloat16
-    on a CPU with AVX512-BF16; `auto` takes it unless that also has AMX."""
-    log_probs: Literal["auto", "triton", "transformer_engine", "numba", "cpu", "torch"] = "auto"
+    same, but cuDNN for packs of a few long sequences (Hopper or newer)."""
+    log_probs: Literal["auto", "triton", "transformer_engine", "cpu", "torch"] = "auto"
     """Log-probs and entropy in the chunked head. `transformer_engine` is its fused cross-entropy."""
     step_weights: Literal["auto", "triton", "transformer_engine", "torch"] = "auto"
     """PURE's min-form weighting. `transformer_engine` is its fused masked softmax, which works in 16 bits."""
-    elementwise: Literal["auto", "triton", "numba", "cpu", "torch"] = "auto"
-    """RMSNorm, RoPE and SwiGLU in the local layers. `numba`, here and in the other keys: compiled loops for a CPU in
-    bfloat16."""
-    decoding: Literal["auto", "numba", "torch"] = "auto"
-    """Attention, RMSNorm, RoPE and SwiGLU in the embedded engine. The first step's log-prob gap checks it."""
+    elementwise: Literal["auto", "triton", "cpu", "torch"] = "auto"
+    """RMSNorm, RoPE and SwiGLU in the local layers."""
     experts: Literal["auto", "grouped", "torch"] = "auto"
-    """The experts' products, in either kind of layers. `grouped`: one call for all experts. `torch`: a loop."""
+    """The experts' matmuls, in either kind of layers. `grouped`: one call for all experts. `torch`: a loop."""
     gradient_accumulation_fusion: bool = True
     """Add weight gradients straight into the fp32 buffer, on a GPU that has Apex's extension for it."""
     overlap_collectives: bool = True

@@ -169,6 +169,6 @@ def test_a_checkpoint_from_the_device_is_exported_and_continued_on_the_cpu(machi
     assert (tmp_path / "exported/model.safetensors").read_bytes() == (
         tmp_path / "run/model/model.safetensors"
     ).read_bytes()
-    machine("cpu").run(tmp_path, *words, "kernels.decoding=torch", patches=QUICK)
+    machine("cpu").run(tmp_path, *words, patches=QUICK)
     machine("te").run(tmp_path, *words, "run.dir=unbroken", patches=QUICK)
     assert_same_within_rounding(tmp_path / "run", tmp_path / "unbroken")

@@ -29,7 +29,7 @@ def test_trains_resumes_and_agrees_with_the_cpu(machine, inputs, tmp_path, name)
     assert "from the checkpoint of step 2" in done.text
     assert f"layers {'local' if config.lora.rank else 'transformer_engine'}" in done.text
 
-    alone = ["parallel={tensor: 1, pipeline: 1, expert: 1}", "kernels.decoding=torch", "run.dir=cpu"]
+    alone = ["parallel={tensor: 1, pipeline: 1, expert: 1}", "run.dir=cpu"]
     machine("cpu").run(tmp_path, *words, *alone, patches=QUICK)
     assert_same_within_rounding(tmp_path / "gpu", tmp_path / "cpu")
 

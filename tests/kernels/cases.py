@@ -1,8 +1,5 @@
 """What every backend must do. The tests run these on the CPU, in Triton's interpreter and on a GPU."""
 
-import os
-import subprocess
-import sys
 from itertools import accumulate
 
 import pytest
@@ -13,10 +10,8 @@ from prime_megatron.kernels.attention import Segments, packed_attention
 from prime_megatron.kernels.elementwise import rms_norm, rotate, swiglu
 from prime_megatron.kernels.log_probs import token_log_probs
 from prime_megatron.kernels.min_form import step_scores
-from tests.ranks import ROOT
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-needs_avx512 = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs a CPU with AVX512-BF16")
 ENTROPY_MODES = pytest.mark.parametrize("entropy", ["none", "value", "gradient"])
 PACKS = {
     "one token": ([1], [(0, 0)]),
@@ -184,12 +179,3 @@ def check_step_scores(backend, device="cpu", dtype=torch.float32, tolerance=1e-5
     assert step_scores(logits, is_step, 0.0, backend=backend)[2].nonzero().tolist() == [[700]]
     assert step_scores(logits, is_step, 1e-7, backend=backend).isfinite().all()
     assert step_scores(logits[:0], is_step[:0], 0.1, backend=backend).shape == (0, 2100)
-
-
-def check_cached_kernels(script, folder, kernels):
-    """`script` saves its tensors to its argument. It runs twice: compiling its `kernels`, then from Numba's cache."""
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(folder / "cache")}
-    for name in ("fresh", "cached"):
-        subprocess.run([sys.executable, "-c", script, folder / name], cwd=ROOT, env=environment, check=True)
-        assert len(list(folder.glob("cache/*/*.nbc"))) == kernels
-    torch.testing.assert_close(torch.load(folder / "fresh"), torch.load(folder / "cached"), rtol=0, atol=0)

@@ -1,4 +1,4 @@
-"""Whole updates on the compiled kernels that `auto` takes here, against the torch references."""
+"""Whole updates in bfloat16 on the kernels that `auto` takes on a CPU, against the torch references."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from tests.toy import make_toy, read_metrics, read_weights
 COMMON = ["algorithm.name=grpo", "model.dtype=bfloat16", "run.total_steps=1", "data.val_files=[]"]
 COMMON += ["actor={max_tokens_per_micro_batch: 80, lr: 20, adam_eps: 10, weight_decay: 0}"]
 OFFLOADED = ["offload={policy: true, optimizer: true}"]
-REFERENCES = ["kernels={elementwise: torch, log_probs: torch, attention: torch, products: torch}"]
+REFERENCES = ["kernels={elementwise: torch, log_probs: torch, attention: torch}"]
 
 
 @pytest.mark.parametrize(
@@ -18,13 +18,12 @@ REFERENCES = ["kernels={elementwise: torch, log_probs: torch, attention: torch, 
     [
         (1, OFFLOADED),
         pytest.param(4, ["parallel={tensor: 2, pipeline: 2}"], marks=pytest.mark.slow),
-        pytest.param(4, ["parallel={pipeline: 2}", "model.recompute_activations=true"], marks=pytest.mark.slow),
     ],
-    ids=["offloaded", "tp2pp2", "dp2pp2 recomputing"],
+    ids=["offloaded", "tp2pp2"],
 )
 def test_an_update_of_several_packs_equals_the_references(tmp_path, ranks, layout):
     toy = make_toy(tmp_path, tie_word_embeddings=True)
-    assert "elementwise numba" in train(toy, tmp_path / "fused", *COMMON, *layout, ranks=ranks).wait().text
+    assert "elementwise cpu" in train(toy, tmp_path / "fused", *COMMON, *layout, ranks=ranks).wait().text
     train(toy, tmp_path / "plain", *COMMON, *layout, *REFERENCES, ranks=ranks).wait()
     (ours,), (theirs,) = (read_metrics(tmp_path / run) for run in ("fused", "plain"))
     for name in ("actor/grad_norm", "actor/entropy"):
