@@ -10,32 +10,40 @@ import torch
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.model import Model
 from prime_megatron.backend.offload import Offloadable
-from prime_megatron.settings.residency import ModelName, Part, Phase, is_resident
+from prime_megatron.config.residency import Part, Phase, is_resident
+from prime_megatron.credit.roles import Role
 from prime_megatron.settings.run import OffloadConfig
 
 
 class Offloader:
+    """Keeps on the GPU only what the current phase needs, as far as the `offload` section allows."""
+
     def __init__(self, config: OffloadConfig, announce: Callable[[str], None] = lambda _: None) -> None:
         self._config, self._announce = config, announce
-        self._parts: dict[tuple[ModelName, Part], Offloadable] = {}
-        self._bases: dict[ModelName | None, ModelName] = {}
-        self._learners: dict[ModelName | None, Learner] = {}
+        # All by the roles' names.
+        self._roles: dict[str, Role] = {}
+        self._parts: dict[tuple[str, Part], Offloadable] = {}
+        self._learners: dict[str | None, Learner] = {}
         self._seconds: dict[str, float] = defaultdict(float)
 
-    def add(self, name: ModelName, model: Model, learner: Learner | None = None, base: ModelName | None = None) -> None:
-        """Take charge of a model's memory, and make room for the next one. An adapter needs `base`'s weights too."""
-        own = model.own_parameters() if base else model.module.parameters()
-        self._parts[name, "weights"] = Offloadable(own, frozen=learner is None)
-        if base:
-            self._bases[name] = base
+    def add(self, role: Role, model: Model, learner: Learner | None = None) -> None:
+        """Take charge of a model's memory, and make room for the next one. A shared base stays with its own role."""
+        self._roles[role.name] = role
+        own = model.own_parameters() if role.base else model.module.parameters()
+        self._parts[role.name, "weights"] = Offloadable(own, frozen=learner is None)
         if learner:
-            self._learners[name] = learner
-            self._parts[name, "gradients"] = Offloadable(learner.gradient_buffers, keep=False)
-            self._parts[name, "optimizer"] = Offloadable(learner.optimizer_tensors)
+            self._learners[role.name] = learner
+            self._parts[role.name, "gradients"] = Offloadable(learner.gradient_buffers, keep=False)
+            self._parts[role.name, "optimizer"] = Offloadable(learner.optimizer_tensors)
         self.load_for("rollout")
 
-    def load_for(self, phase: Phase, at_work: ModelName | None = None) -> None:
-        wanted = {key: is_resident(self._config, phase, at_work, *key, self._bases.get(at_work)) for key in self._parts}
+    def load_for(self, phase: Phase, at_work: str | None = None) -> None:
+        """Move the models' memory to where `phase` needs it. `at_work` names the role that works in it, if one does."""
+        working = self._roles[at_work] if at_work else None
+        wanted = {
+            (name, part): is_resident(self._config, phase, working, self._roles[name], part)
+            for name, part in self._parts
+        }
         for key, part in self._parts.items():
             if not wanted[key]:
                 part.release()
@@ -44,7 +52,8 @@ class Offloader:
                 part.restore()
 
     @contextmanager
-    def phase(self, phase: Phase, at_work: ModelName | None = None) -> Iterator[None]:
+    def phase(self, phase: Phase, at_work: str | None = None) -> Iterator[None]:
+        """Announce a phase, load what it needs, and add its duration to the step's times."""
         started = time.perf_counter()
         self._announce(phase)
         self.load_for(phase, at_work)
@@ -56,6 +65,6 @@ class Offloader:
         self._seconds[f"time/{phase}"] += time.perf_counter() - started
 
     def take_times(self) -> dict[str, float]:
-        """Seconds in each phase since the last call."""
+        """Return the seconds spent in each phase since the last call."""
         seconds, self._seconds = dict(self._seconds), defaultdict(float)
         return seconds

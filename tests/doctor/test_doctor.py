@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from prime_megatron.kernels.numba import elementwise as numba_elementwise
 
 from prime_megatron.backend import experts, layer_check
 from prime_megatron.backend.gpt import Runtime
@@ -24,7 +25,6 @@ from prime_megatron.doctor.responses import paused_response_faults
 from prime_megatron.errors import RunError
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.kernels.cpu import elementwise
-from prime_megatron.kernels.numba import elementwise as numba_elementwise
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine
 from prime_megatron.rollout.engines.embedded.batch import DecodeRow
 from prime_megatron.settings.parallel import ParallelConfig
