@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -13,6 +14,7 @@ from prime_megatron.data.layouts import Problem
 from prime_megatron.data.mix import Mix
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.data.values import preview
 from prime_megatron.errors import UserError
 from prime_megatron.settings.data import DataConfig
 from prime_megatron.support.text import printable
@@ -40,6 +42,23 @@ class PromptStream:
         """None if the prompt there is over-long or held out."""
         index = self._index(position)
         return None if self._dataset.held_out[index] else self._prompt(index)
+
+    def with_question(self, prompt: Prompt, question: str, max_tokens: int | None = None) -> Prompt:
+        """Render a prompt's row again with another question. Its instruction, tools and other messages stay.
+
+        `max_tokens` is the room that the model's context has for a prompt. `data.max_prompt_length` does not apply.
+        """
+        if not isinstance(question, str) or not question.strip():
+            raise UserError(f"Each of `questions` must be a text that is not empty, and one is {preview(question)}")
+        problem, _ = self._dataset.problem(prompt.row)
+        text = render(_asking(problem, question), self._tokenizer, self._config)
+        ids = self._tokenizer.encode_prompt(text)
+        if max_tokens is not None and len(ids) > max_tokens:
+            raise UserError(
+                f"With the question {preview(question)}, the prompt of {self._dataset.place(prompt.row)} has "
+                f"{len(ids):,} tokens. The model's context has room for {max_tokens:,} before the responses."
+            )
+        return replace(prompt, token_ids=ids, text=text, question=question)
 
     def is_held_out(self, position: int) -> bool:
         return self._any_held_out and bool(self._dataset.held_out[self._index(position)])
@@ -132,6 +151,16 @@ def permutation(rows: int, *seed: int) -> np.ndarray:
 def render_question(question: str, tokenizer: Tokenizer, config: DataConfig) -> str:
     """A raw math problem as the policy sees it."""
     return render(Problem(question), tokenizer, config)
+
+
+def _asking(problem: Problem, question: str) -> Problem:
+    """Put another question in the place of a problem's own: in a conversation, into the user's last message."""
+    if problem.messages is None:
+        return problem._replace(question=question)
+    messages = list(problem.messages)
+    last = max(at for at, message in enumerate(messages) if message["role"] == "user")
+    messages[last] = messages[last] | {"content": messages[last]["content"].replace(problem.question, question, 1)}
+    return problem._replace(question=question, messages=messages)
 
 
 def messages_for(problem: Problem, config: DataConfig) -> Messages:

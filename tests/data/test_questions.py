@@ -5,6 +5,7 @@ import pytest
 from prime_megatron.config import load_config
 from prime_megatron.data.demonstrations import Demonstrations
 from prime_megatron.data.stream import PromptStream
+from prime_megatron.errors import UserError
 from prime_megatron.settings.data import DataConfig
 from tests.chat import chat_tokenizer
 
@@ -55,3 +56,21 @@ def test_prompts_get_their_rows_system_message_and_tools(load, tmp_path, name):
     blind = chat_tokenizer(tmp_path / "other", "{{ messages[-1].content }}")
     notes = PromptStream(dataset, blind, config.prompting, None).notes()
     assert ["role system" in notes[0], "row's tools" in notes[1]] == [True, True]
+
+
+def test_a_prompt_is_rendered_again_with_another_question(load, tmp_path):
+    tokenizer = chat_tokenizer(
+        tmp_path / "model", "{{ tools | length }}{% for m in messages %}|{{ m.content }}{% endfor %}"
+    )
+    history = [{"role": role, "content": text} for role, text in (("user", "Q"), ("assistant", "A"), ("user", " Q\n"))]
+    rows = [row | {"system": "S", "tools": [{"name": "f"}]} for row in ({"question": "Q"}, {"prompt": history})]
+    stream = PromptStream(load(rows), tokenizer, DataConfig(math_instruction="Box.", max_prompt_length=12), None)
+    for position, expected in enumerate(["1|S|Q It is 7.\n\nBox.", "1|S|Q|A| Q It is 7.\n"]):
+        prompt = stream.at(position)
+        hinted = stream.with_question(prompt, "Q It is 7.")
+        assert (hinted.text, hinted.token_ids, hinted.row) == (expected, tokenizer.encode(expected), position)
+        assert stream.with_question(prompt, prompt.question) == prompt
+    with pytest.raises(UserError, match=r"line 2 has 20 tokens.*room for 18"):
+        stream.with_question(prompt, "Q It is 7.", max_tokens=18)
+    with pytest.raises(UserError, match="must be a text"):
+        stream.with_question(prompt, None)
