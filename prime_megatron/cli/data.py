@@ -46,7 +46,7 @@ def main(arguments: Namespace) -> None:
 
 
 def describe(files: Sequence[str], config: DataConfig, as_json: bool, tokenizer: Tokenizer | None = None) -> None:
-    """With a `tokenizer`, over-long prompts are counted; with data.val_files, the prompts shared with those."""
+    """Print how files are understood. Over-long prompts are counted only with a `tokenizer`."""
     stepwise = not config.columns.question and _holds_steps(files, config)
     _print(*(_solutions(files) if stepwise else _prompts(files, config, tokenizer)), as_json)
 

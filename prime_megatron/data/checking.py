@@ -48,7 +48,7 @@ FindLayout = Callable[[tuple[str, ...]], DatasetLayout]
 
 
 def checked_batches(source: Source, config: DataConfig) -> Iterator[pa.RecordBatch]:
-    """FACTS, and each row's `number` and stored `row`."""
+    """Check a source, and yield batches with the columns of `FACTS`, each row's `number`, and the stored `row`."""
     find_layout = layouts.layout_finder(config.columns)
     for index, block in enumerate(source.read(layouts.known_columns(config.columns))):
         facts = facts_by_column(block, find_layout) or facts_by_row(block, find_layout)
@@ -63,7 +63,7 @@ def checked_batches(source: Source, config: DataConfig) -> Iterator[pa.RecordBat
 
 
 def text_key(text: str) -> int:
-    """64 bits: among 2 million prompts, the chance that any two collide is one in 10 million."""
+    """Hash text to 64 bits. Among 2 million prompts, the chance that any two collide is one in 10 million."""
     return int.from_bytes(hashlib.sha1(text.strip().encode(), usedforsecurity=False).digest()[:8])
 
 
@@ -86,7 +86,7 @@ def _looks_like_code(question: str, cell: Any) -> bool:
 
 
 def _answer_facts(truth: Any, cell: Any) -> tuple[int, bool, bool]:
-    """answer_sum, has_comma and has_dot. `cell` is the answer as the file has it."""
+    """Return the facts answer_sum, has_comma and has_dot. `cell` is the answer as the file has it."""
     if truth is None:
         return 0, False, False
     if not isinstance(truth, str):
@@ -103,13 +103,13 @@ def question_key(question: str, messages: Messages | None) -> int:
 
 
 def _keys(question: str, messages: Messages | None, preamble: str = "") -> tuple[int, int]:
-    """prompt_key and question_key."""
+    """Return the facts prompt_key and question_key."""
     text = question if messages is None else _MESSAGE_BREAK.join([turn["content"] for turn in messages])
     return text_key(preamble + text), question_key(question, messages)
 
 
 def facts_by_row(block: Block, find_layout: FindLayout) -> list[pa.Array]:
-    """For JSON, whose columns have no fixed type; and to find the bad row in a table."""
+    """Compute `FACTS` one row at a time: for JSON, whose columns have no fixed type, and to find a table's bad row."""
     facts: list[tuple[Any, ...]] = []
     for stored in unpack(block.rows):
         try:
@@ -132,7 +132,7 @@ class _NotPlain(Exception):
 
 
 def facts_by_column(block: Block, find_layout: FindLayout) -> list[pa.Array] | None:
-    """The same facts for a table, with no Python object for a row. None if the block needs a closer look."""
+    """Compute `FACTS` for a table, with no Python object for a row. Returns None if the block needs `facts_by_row`."""
     if not block.is_table:
         return None
     rows = block.rows
@@ -202,7 +202,7 @@ def _by_value(values: pa.Array, read: Callable[[Any], tuple[Any, ...]], *facts: 
 
 
 def _message_keys(prompts: pa.Array) -> list[pa.Array]:
-    """prompt_key and question_key, provided that all prompts are well formed and have one question, at the end."""
+    """Return prompt_key and question_key for well-formed conversations that have one question, at the end."""
     lengths, messages = prompts.value_lengths(), prompts.flatten()
     if prompts.null_count or pc.min(lengths).as_py() == 0:
         raise _NotPlain

@@ -62,13 +62,13 @@ class Dataset:
         self.has_code = self.code_rows > 0
         self.fingerprint = hashlib.sha256(keys[kept].tobytes() + sums[kept].tobytes()).hexdigest()[:16]
         self.held_out = np.zeros(len(kept), dtype=bool)
-        """For each row, whether it is skipped. It keeps its place, so the order does not depend on `val_files`."""
+        """For each row, whether training skips it. It keeps its place, so `val_files` do not change the order."""
 
     def __len__(self) -> int:
         return len(self._kept)
 
     def problem(self, index: int) -> tuple[Problem, dict[str, Any]]:
-        """A row as it is understood, and its extra_info."""
+        """Return a row as it is understood, and its `extra_info`."""
         part, offset = locate(self._starts, self._kept[index])
         row = self._tables[part].row(offset)
         layout = self._find_layout(tuple(row))
@@ -77,13 +77,13 @@ class Dataset:
         return problem._replace(data_source=data_source), layout.read_extra_info(row)
 
     def rows_of_entries(self, count: int) -> list[range]:
-        """The rows that came from each of the names that it was loaded from."""
+        """Return the range of rows that came from each of the `count` names that the dataset was loaded from."""
         entries = [source.entry for source in self._sources]
         ends = np.searchsorted(self._kept, self._starts[np.searchsorted(entries, np.arange(count + 1))])
         return [range(*pair) for pair in pairwise(ends.tolist())]
 
     def place(self, index: int) -> str:
-        """A row's file and line."""
+        """Return a row's file and line."""
         return self._place(self._kept[index])
 
     def require_answers(self, why: str) -> None:
@@ -127,7 +127,7 @@ class Dataset:
         return [earlier_fingerprints.fingerprint(keys, self._config, sums)]
 
     def files(self) -> list[dict[str, Any]]:
-        """Each file's name, its layouts and its rows, those left out included."""
+        """Return each file's name, its layouts and its number of rows, those left out included."""
         files = []
         for source, table in zip(self._sources, self._tables, strict=True):
             layouts = [name for chunk in table.chunks("layout") for name in chunk.unique().drop_null().to_pylist()]
@@ -147,7 +147,7 @@ class Dataset:
         return dict(counts.most_common())
 
     def notes(self) -> list[str]:
-        """Lines for the start of a run."""
+        """Return the lines that describe the dataset at the start of a run."""
         files = [
             f"{file['name']}: {file['rows']:,} rows, layout {' and '.join(file['layouts'])}" for file in self.files()
         ]
@@ -173,7 +173,7 @@ class Dataset:
         return [printable(note) for note in notes]
 
     def _doubts(self) -> Iterator[str]:
-        """On rows that may have been misread."""
+        """Yield a note for each kind of row that may have been misread."""
         commas = self._fact("has_comma")
         in_a_file_with_commas = np.repeat(
             [part.any() for part in np.split(commas, self._starts[1:-1])], np.diff(self._starts)
@@ -190,7 +190,7 @@ class Dataset:
                 yield text.format(f"{len(rows):,}. The first: {self._place(rows[0])}")
 
     def source_numbers(self) -> np.ndarray:
-        """For each row, its source's place in `rows_by_source`."""
+        """Return, for each row, the index of its source in `rows_by_source`."""
         names = pa.array(list(self.rows_by_source))
         numbers = [
             pc.index_in(chunk.fill_null(source.label), names).fill_null(0).to_numpy()

@@ -41,7 +41,7 @@ class NoResponse(BadRow):
 
 
 class Demonstrations:
-    """Every row is checked at first, and becomes Python objects again when it is asked for."""
+    """The rows that `sft` reads. All are checked at first, and a row is parsed again when it is asked for."""
 
     def __init__(self, files: Sequence[str], config: DataConfig) -> None:
         self._config, self._find_layout, self._sources = config, layout_finder(config.columns), find_sources(files)
@@ -58,7 +58,7 @@ class Demonstrations:
             raise UserError(f"No rows are left of {self._sources[0].name}.") from NoResponse()
         self.fingerprint = hashlib.sha256(keys[self._kept].tobytes()).hexdigest()[:16]
         self.held_out = np.zeros(len(self._kept), dtype=bool)
-        """For each row, whether it is skipped. It keeps its place, so the order does not depend on `val_files`."""
+        """For each row, whether training skips it. It keeps its place, so `val_files` do not change the order."""
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -82,7 +82,7 @@ class Demonstrations:
         self.held_out = self.also_in_validation()
 
     def also_in_validation(self) -> np.ndarray:
-        """For each row, whether its question is held out. A validation file need not have responses."""
+        """Return, for each row, whether its question is held out. A validation file need not have responses."""
         parts = []
         for name in held_out_names(self._config):
             held_out = if_they_have_responses([name], self._config)

@@ -20,9 +20,9 @@ _MOST_CUT_BY_DEFAULT = 0.1
 class Example(NamedTuple):
     prompt: list[int]
     response: Transcript
-    """Cut at `data.max_response_length`, and then without an end token."""
+    """The response's tokens. If they were cut at `data.max_response_length`, they have no end token."""
     response_length: int
-    """In tokens, before the cut."""
+    """The number of the response's tokens before any cut."""
 
     @property
     def truncated(self) -> bool:
@@ -52,7 +52,7 @@ class Lengths(NamedTuple):
         return notes
 
     def refuse_cutting_by_default(self, data: DataConfig) -> None:
-        """A cut response has no answer and no end token, so many of them teach a model never to finish."""
+        """Refuse to cut many responses at a limit that nobody set, which would teach the model never to finish."""
         if "max_response_length" not in data.model_fields_set and self.truncated > _MOST_CUT_BY_DEFAULT * self.measured:
             raise UserError(
                 f"{self.notes(data)[-1]} The model would learn not to finish. Set data.max_response_length: high "

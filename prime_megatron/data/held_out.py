@@ -42,7 +42,7 @@ def _place(name: str) -> str:
 
 
 def is_among(questions: np.ndarray, answers: np.ndarray, held_out: Sequence[np.ndarray]) -> np.ndarray:
-    """For each row, given as hashes, whether it is one of the `held_out` questions and answers.
+    """Return, for each row, given as hashes, whether it is one of the `held_out` questions and answers.
 
     The question decides, since two files may write one answer differently. But a question that is held out with several
     answers, such as a game's opening line, does not identify a problem, and there the answer must agree too.

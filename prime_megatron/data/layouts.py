@@ -87,7 +87,7 @@ class DatasetLayout:
         return asked
 
     def read(self, row: Row, asked: Any = None) -> Problem:
-        """`asked` replaces the row's question."""
+        """Read a row as a problem. If `asked` is given, it replaces the row's question."""
         question, messages = read_question(self.asked(row) if asked is None else asked)
         truth, tests = self.read_answer(*[value_at(row, field) for field in self.answer])
         ability = read_ability(value_at(row, self.ability))
@@ -111,13 +111,13 @@ class DatasetLayout:
         return problem._replace(system=system, tools=tools or (), left_out=left_out)
 
     def read_answer(self, *values: Any) -> tuple[Any, Tests | None]:
-        """The ground truth, and its tests if it is a code problem's (empty where it should have some and has none)."""
+        """Return the ground truth, and a code problem's tests. Those are empty if it should have some and has none."""
         truth = self.truth(*values) if values else None
         tests = read_tests(truth)
         return None if tests == {} else truth, tests
 
     def read_extra_info(self, row: Row) -> dict[str, Any]:
-        """The `extra_info` column, or else the columns that have no other use."""
+        """Return the `extra_info` column, or else the columns that have no other use."""
         if not self.extra_info:
             fields = (self.question, *self.answer, self.data_source, self.ability)
             used = {field[0] for field in fields if len(field) == 1}.union(UNREAD_COLUMNS)
@@ -149,7 +149,7 @@ def known_columns(columns: Columns) -> set[str]:
 
 
 def layout_finder(columns: Columns) -> Callable[[tuple[str, ...]], DatasetLayout]:
-    """From a row's column names to its layout; quick enough to ask for every row."""
+    """Return a cached function from a row's column names to its layout."""
     return functools.lru_cache(1024)(functools.partial(_recognise, columns))
 
 
@@ -233,7 +233,7 @@ def _wording(text: str, find: Callable[..., Field]) -> tuple[str | Field, ...]:
 
 
 def _by_columns(find: Callable[..., Field]) -> tuple[str, tuple[str, ...], tuple[Field, ...], Callable[..., Any]]:
-    """The layout's name, where its question may be, its answer's fields, and what reads those."""
+    """Return the layout's name, the columns that may hold its question, its answer's fields, and their reader."""
     if truth := find("reward_model.ground_truth"):
         return "verl", ("prompt", *_QUESTIONS), (truth,), answers.as_given
     if find("test") and find("entry_point"):
@@ -298,7 +298,7 @@ def read_source(value: Any) -> str | None:
 
 
 def _interface(tests: Tests, starter_code: Any, question: str, explains_script: bool) -> str:
-    """APPS' questions do not name the function that their tests call."""
+    """Tell the model how the tests call its program, which APPS' questions leave unsaid."""
     if isinstance(starter_code, str) and starter_code.strip():
         starter_code = starter_code.strip()
         return "" if starter_code in question else f"Start from this code:\n```python\n{starter_code}\n```"

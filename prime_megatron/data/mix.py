@@ -29,7 +29,7 @@ class Mix:
                 raise UserError(f"{name} has a weight in data.weights, but all of its rows are also in data.val_files")
 
     def row(self, position: int, seed: int | None) -> int:
-        """Each set goes through epochs of its own."""
+        """Return the row at a position of the stream. Each set goes through epochs of its own."""
         part, draw = self._turn(position)
         rows = self._rows[part]
         epoch, index = divmod(draw, len(rows))
@@ -40,7 +40,10 @@ class Mix:
         return rows[self._orders[part][1][index]]
 
     def _turn(self, position: int) -> tuple[int, int]:
-        """A set's k-th draw is due at (k + ½) / its share, so any stretch of positions has nearly exact shares."""
+        """Return the set that a position draws from, and how often it has been drawn from before.
+
+        A set's k-th draw comes at (k + ½) / its share, so any stretch of positions has nearly exact shares.
+        """
         half, earlier = Fraction(1, 2), max(position - len(self._shares), 0)
         draws = [math.ceil(earlier * share - half) for share in self._shares]
         while True:

@@ -28,7 +28,7 @@ class PromptStream:
     def __init__(
         self, dataset: Dataset, tokenizer: Tokenizer, config: DataConfig, seed: int | None, mix: Mix | None = None
     ) -> None:
-        """With no `seed`, or data.shuffle off, every epoch has the files' order."""
+        """Order a dataset's prompts. With no `seed`, or with `data.shuffle` off, every epoch has the files' order."""
         self._dataset, self._tokenizer, self._config = dataset, tokenizer, config
         self._mix, self._any_held_out = mix, bool(dataset.held_out.any())
         if mix:
@@ -39,7 +39,7 @@ class PromptStream:
         return len(self._dataset)
 
     def at(self, position: int) -> Prompt | None:
-        """None if the prompt there is over-long or held out."""
+        """Return the prompt at a position, or None if it is over-long or held out."""
         index = self._index(position)
         return None if self._dataset.held_out[index] else self._prompt(index)
 
@@ -72,7 +72,7 @@ class PromptStream:
         return index
 
     def sample(self, count: int | None) -> list[tuple[int, Prompt]]:
-        """So many prompts of the first epoch, with their positions: from each source its share, and at least one."""
+        """Return `count` prompts of the first epoch, with their positions. Each source gives its share, or one."""
         positions: Sequence[int] = range(len(self))
         if count and count < len(self) and len(self._dataset.rows_by_source) > 1:
             sources = self._dataset.source_numbers()[[self._index(position) for position in positions]]
@@ -85,7 +85,7 @@ class PromptStream:
         return list(islice(((position, prompt) for position in positions if (prompt := self.at(position))), count))
 
     def count_overlong(self) -> tuple[int, int]:
-        """(over-long rows, rows looked at): all rows of a small set, and a sample of a large one."""
+        """Return the numbers of over-long rows and of rows looked at: all of a small set, a sample of a large one."""
         rows = self._rows_to_check()
         return sum(self._prompt(index) is None for index in rows), len(rows)
 
@@ -149,7 +149,7 @@ def permutation(rows: int, *seed: int) -> np.ndarray:
 
 
 def render_question(question: str, tokenizer: Tokenizer, config: DataConfig) -> str:
-    """A raw math problem as the policy sees it."""
+    """Render a raw math problem as the policy sees it."""
     return render(Problem(question), tokenizer, config)
 
 

@@ -8,7 +8,7 @@ SHORT_SHARE, TOOL_SHARE = 0.25, 0.2
 
 
 def sum_rows(name: str, count: int) -> list[Row]:
-    """Prompts with their answer, and a right response of one turn or two."""
+    """Generate prompts with their answer, and a right response of one turn or two."""
     rng, rows = random.Random(name), []
     for _ in range(count):
         low, high = (1, 10) if rng.random() < SHORT_SHARE else (10_000, 100_000)

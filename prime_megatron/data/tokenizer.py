@@ -48,7 +48,7 @@ class Tokenizer:
         return token in self._special or token in self.stop_ids
 
     def encode_with_starts(self, text: str) -> tuple[list[int], list[int]]:
-        """Also the character at which each token starts."""
+        """Return the text's tokens, and the character at which each starts."""
         encoding = self._core.encode(text, add_special_tokens=False)
         return encoding.ids, [start for start, _ in encoding.offsets]
 
@@ -58,7 +58,7 @@ class Tokenizer:
         return [bos, *ids] if self._adds_bos and ids[:1] != [bos] else ids
 
     def encode_plain(self, text: str, continues: bool = False) -> list[int]:
-        """For text from outside: what spells a special token, or a tag such as `</tool_response>`, stays text."""
+        """Encode text from outside. What spells a special token, or a tag such as `</tool_response>`, stays text."""
         plain, control = self._plain
         ids = []
         for token in _encode(plain, text, continues):
@@ -85,7 +85,7 @@ class Tokenizer:
         return type(self._core).from_str(json.dumps(settings)), control - {self.hf.unk_token_id} | self.stop_ids
 
     def decode(self, ids: Sequence[int], shown: Collection[str] = ()) -> str:
-        """Special tokens give no text, unless `shown`. Nor do an embedding's ids beyond the tokenizer's size."""
+        """Decode tokens to text. Special tokens give none, unless `shown`, nor do ids beyond the vocabulary."""
         hidden = self._special - set(map(self._core.token_to_id, shown)) if shown else self._special
         return self._core.decode([token for token in ids if token not in hidden], skip_special_tokens=False)
 
@@ -94,7 +94,7 @@ class Tokenizer:
         return self._core.decode(list(ids), skip_special_tokens=False)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """The text that each token adds to `decode(ids)`. A character of several tokens belongs to the last one."""
+        """Return the text that each token adds to `decode(ids)`. A character of several tokens goes to the last."""
         whole, pieces = self.decode(ids), [""] * len(ids)
         visible = [at for at, token in enumerate(ids) if token not in self._special and self._core.id_to_token(token)]
         # Tokens are decoded behind the previous piece's, since SentencePiece drops the space that starts a text.
@@ -117,7 +117,7 @@ class Tokenizer:
 
 
 def _encode(core: Any, text: str, continues: bool) -> list[int]:
-    """SentencePiece puts a space before any text. Behind a line break it adds none, and merges nothing with that."""
+    """Encode text. If it `continues` other text, do so behind a line break, where SentencePiece adds no space."""
     if continues and len(line_break := core.encode("\n", add_special_tokens=False).ids) > 1:
         ids = core.encode(f"\n{text}", add_special_tokens=False).ids
         if ids[: len(line_break)] == line_break:

@@ -28,7 +28,7 @@ _USE_CODE_BLOCKS = "Set rollout.tool_format=code_block, and ask for fenced Pytho
 
 
 class Sender(NamedTuple):
-    """All of a reply but its text."""
+    """Who sends a reply, as the chat template is told: its message without the text."""
 
     role: str
     tool_call_id: str | None = None
@@ -167,7 +167,7 @@ class TurnFormat:
         return ids
 
     def _as_shown(self, reply: str, sender: Sender) -> str:
-        """A template may trim a message, or quote it as JSON."""
+        """Return a reply's text as the template shows it, which may be trimmed, or quoted as JSON."""
         (opening, closing), text = self._frame((sender,)), self._after_a_turn([sender.says(reply)])
         if text.startswith(opening) and text.endswith(closing):
             return text[len(opening) : len(text) - len(closing)]

@@ -32,7 +32,7 @@ class Calculation(NamedTuple):
 
     @property
     def held_out(self) -> bool:
-        """One in five. 5 + 7 and 7 + 5 fall on the same side."""
+        """Whether a calculation is among the fifth that is held out. 5 + 7 and 7 + 5 fall on the same side."""
         return zlib.crc32(f"{self.sign}{sorted((self.left, self.right))}".encode()) % 5 == 0
 
 
@@ -49,7 +49,7 @@ class WordProblem:
 
 
 def word_problems(count: int, operations: tuple[int, ...], held_out: bool) -> list[WordProblem]:
-    """`count` distinct problems, always the same ones, each with one of the given numbers of `operations`."""
+    """Generate `count` distinct problems, always the same ones, each with one of the given numbers of `operations`."""
     rng = random.Random(f"{operations} {held_out}")
     problems: dict[str, WordProblem] = {}
     while len(problems) < count:

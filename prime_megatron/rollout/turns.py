@@ -33,7 +33,7 @@ RowKey = tuple[int, int]
 
 class Reply(NamedTuple):
     token_ids: list[int] | None = None
-    """None ends the response."""
+    """The reply's tokens, or None if the response ends here."""
     fits: bool = True
     failure: tuple[Status, str] | None = None
 
@@ -49,7 +49,10 @@ class _Row:
 
 
 class TurnEngine:
-    """The ranks of a replica keep the same state. The one that leads calls the environment, and tells the others."""
+    """An `Engine` whose responses have several turns, with an environment's replies between them.
+
+    The ranks of a replica keep the same state. The one that leads calls the environment, and tells the others.
+    """
 
     def __init__(
         self, engine: Engine, environment: Environment | None, tokenizer: Tokenizer, format: TurnFormat, max_turns: int
@@ -93,8 +96,8 @@ class TurnEngine:
             else:
                 self._ask(key)
         if self._awaiting:
-            due = earlier if self.reproducible and self._generating else list(self._awaiting)
-            replies = [self._replies(due) if self.leads else {}]
+            awaited = earlier if self.reproducible and self._generating else list(self._awaiting)
+            replies = [self._replies(awaited) if self.leads else {}]
             if self._replica_group:
                 dist.broadcast_object_list(replies, group=self._replica_group, group_src=0)
             for key, reply in replies[0].items():
@@ -105,7 +108,7 @@ class TurnEngine:
         }
 
     def pause(self) -> dict[int, list[Response]]:
-        """Calls under way are given up. They are made again when the response goes on."""
+        """Hand back the unfinished groups. Calls under way are given up, and made again when the response goes on."""
         for id, (response,) in (self.inner.pause() if self._generating else {}).items():
             row = self._rows[self._generating.pop(id)]
             row.response = replace(response, turns=row.response.turns)
@@ -138,7 +141,7 @@ class TurnEngine:
         self.inner.submit(replace(row.request, id=id, seeds=seeds, begun=[row.response], sampling=sampling))
 
     def _sampling(self, row: _Row) -> Sampling:
-        """A fenced block ends a turn only if it is a call: not in thinking, and not as a code problem's answer."""
+        """Return the next turn's settings. A fenced block ends it, unless it is a draft or a code answer."""
         sampling, prompt = row.request.sampling, row.request.prompt
         if not (sampling.stop_strings and sampling.stop_strings.code_blocks and prompt):
             return sampling
@@ -160,9 +163,12 @@ class TurnEngine:
         assert row.request.prompt
         return read_turns(row.request.prompt.text, row.response.transcript, self._tokenizer, TAGS)
 
-    def _replies(self, due: list[RowKey]) -> dict[RowKey, Reply]:
-        """What is in a batch sways its rounding. So for a reproducible engine, quick calls count at a fixed tick."""
-        calls = {call: key for key in due if (call := self._rows[key].call)}
+    def _replies(self, awaited: list[RowKey]) -> dict[RowKey, Reply]:
+        """Collect the replies that are ready.
+
+        What is in a batch sways its rounding, so a reproducible engine uses quick calls at a fixed tick.
+        """
+        calls = {call: key for key in awaited if (call := self._rows[key].call)}
         pending = {call for call, key in calls.items() if self.reproducible and not self._rows[key].is_slow}
         if not pending and not self._generating:
             wait(calls, IDLE_SECONDS, FIRST_COMPLETED)

@@ -205,7 +205,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _has_padding(schema: Any) -> bool:
-    """In a JSON schema, only a default or a constant can really be null."""
+    """Whether a JSON schema has nulls that are padding. Only a default or a constant can really be null."""
     if isinstance(schema, dict):
         return any(
             _has_padding(each) if each is not None else key not in ("default", "const") for key, each in schema.items()

@@ -33,11 +33,11 @@ class CallForm(NamedTuple):
     """What a template needs of a message with tool calls before it writes them."""
 
     no_content: bool
-    """R1-Distill's writes calls only where the content is null."""
+    """Whether the content must be null, as R1-Distill's template needs."""
     text_arguments: bool
-    """DeepSeek's take the arguments as JSON text."""
+    """Whether the arguments must be JSON text, as DeepSeek's templates need."""
     short_ids: bool
-    """Mistral's refuse a call or a result without an id of nine characters."""
+    """Whether each call and result needs an id of nine characters, as in Mistral's templates."""
 
 
 def chat_template(tokenizer: Tokenizer, config: DataConfig) -> str | dict[str, str] | None:
@@ -119,7 +119,7 @@ def unwritten_parts(messages: Messages, has_tools: bool, tokenizer: Tokenizer, c
 
 
 def _for_tool_use(tokenizer: Tokenizer, config: DataConfig) -> DataConfig:
-    """Of a model's several templates, transformers takes the one for tool use only if tools are declared."""
+    """Declare a tool, if the model has several templates: only then does transformers take the one for tool use."""
     has_several = isinstance(chat_template(tokenizer, config), dict)
     return with_tools(config, [PYTHON_TOOL]) if has_several else config
 

@@ -46,7 +46,7 @@ class TurnWriter:
 
     @cached_property
     def frame(self) -> Frame | None:
-        """None without a template, or if it does not write the assistant's messages."""
+        """The template's frame around a message. None without a template, or if it omits the assistant's messages."""
         if not chat_template(self._tokenizer, self._data):
             return None
         before, found, closing = self._render({"role": "assistant", "content": MARK}).partition(MARK)

@@ -19,18 +19,18 @@ class Episode(Protocol):
     """One response's dealings with the environment."""
 
     def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> list[str] | None:
-        """The replies to the last of the turns so far, or None to end. Runs in a thread, and may block.
+        """Return the replies to the last of the turns so far, or None to end. This runs in a thread, and may block.
 
         If `is_last`, the replies go unread. `in_thinking` says whether the last turn starts inside thinking.
         """
 
     def close(self) -> None:
-        """From another thread than `step`'s, which may be under way."""
+        """End the episode. This is called from another thread than `step`, which may be under way."""
 
 
 class Environment(Protocol):
     workers: int
-    """How many calls it takes at a time."""
+    """The number of calls that the environment takes at a time."""
 
     def open(self, prompt: Prompt, seed: int) -> Episode: ...
 

@@ -25,7 +25,7 @@ _OPEN_FILES = 1 << 16
 
 
 class OwnEnvironment:
-    """Implements `Environment`."""
+    """The `Environment` that runs a user's class, in a process for each response."""
 
     def __init__(self, config: RolloutConfig) -> None:
         self._reference, self.seconds = str(config.environment), config.environment_timeout_seconds
@@ -65,7 +65,7 @@ class OwnEnvironment:
 
 
 class _Instance:
-    """Implements `Episode`. One that starts in the middle of a response is first given the earlier turns again."""
+    """The `Episode` of a user's class. If it starts in the middle of a response, it gets the earlier turns again."""
 
     def __init__(self, environment: OwnEnvironment, prompt: Prompt, seed: int) -> None:
         arguments = {"question": prompt.question, "ground_truth": prompt.ground_truth, "extra_info": prompt.extra_info}
@@ -89,7 +89,7 @@ class _Instance:
         return None if reply is None else [reply]
 
     def close(self) -> None:
-        """While `step` runs, that thread does it."""
+        """End the instance's process. While `step` is running, its thread does that when it returns."""
         self._closed.set()
         if not self._in_use.acquire(blocking=False):
             return

@@ -16,7 +16,7 @@ MAX_CALLS_IN_A_TURN = 8
 
 
 class PythonTool:
-    """Implements `Environment`."""
+    """The `Environment` that runs a model's calls of Python, in a pool of sandboxes."""
 
     def __init__(self, rollout: RolloutConfig, reward: RewardConfig, code_blocks: bool, cores: int) -> None:
         try:
@@ -62,10 +62,10 @@ class PythonTool:
 
 
 class _Calls:
-    """Implements `Episode`, and has no state."""
+    """The `Episode` of the Python tool. It keeps nothing between calls."""
 
     def __init__(self, tool: PythonTool, code_blocks: bool) -> None:
-        """A code problem has no `code_blocks` to run, since its answer is one."""
+        """`code_blocks` says whether fenced blocks are calls. They are not in a code problem, whose answer is one."""
         self._tool, self._code_blocks = tool, code_blocks
 
     def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> list[str] | None:
@@ -79,7 +79,7 @@ class _Calls:
 
 
 def shortened(text: str, limit: int) -> str:
-    """Keeps both ends: a result or an error is usually the last thing printed."""
+    """Cut the middle out of text beyond `limit` characters, since a result or an error is usually printed last."""
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}\n[{len(text) - limit} characters left out]\n{text[limit // 2 - limit :]}"
