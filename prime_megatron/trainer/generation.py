@@ -28,9 +28,7 @@ def start_sampler(
 ) -> Sampler:
     folder, device = inputs.folders["model.path"], join_world()
     shape, dtype = WeightReader(folder).architecture, choose_dtype(config.model.dtype, device)
-    engine = start_engine(
-        config.rollout, config.kernels, folder, shape, device, dtype, config.max_length, config.run.seed
-    )
+    engine = start_engine(config.rollout, folder, shape, device, dtype, config.max_length, config.run.seed)
     return Sampler(
         with_environment(engine, config, inputs.tokenizer), grader, inputs.tokenizer, heartbeat, stop_requested
     )

@@ -9,7 +9,6 @@ from prime_megatron.errors import RunError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine
 from prime_megatron.rollout.engines.interface import Request, Sampling
-from tests.kernels.cases import needs_avx512
 from tests.tiny import tiny_model
 
 RAGGED = Sampling(max_tokens=40, stop_ids=frozenset(range(5)), temperature=0.8)
@@ -28,16 +27,9 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(
-    params=[
-        pytest.param({}, id="cpu"),
-        pytest.param({"backend": "numba"}, id="numba"),
-        pytest.param({"backend": "numba", "products": "avx512"}, id="avx512", marks=needs_avx512),
-        pytest.param({"device": "cuda"}, id="cuda", marks=pytest.mark.gpu),
-    ]
-)
-def in_bf16(request):
-    return partial(awake, dtype=torch.bfloat16, **request.param)
+@pytest.fixture
+def in_bf16(device):
+    return partial(awake, device=device, dtype=torch.bfloat16)
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +37,10 @@ def model():
     return tiny_model()
 
 
-def awake(model, device="cpu", dtype=torch.float32, max_sequences=64, **kernels):
+def awake(model, device="cpu", dtype=torch.float32, max_sequences=64):
     architecture = Architecture.from_config(model.config.to_dict())
     engine = EmbeddedEngine(
-        architecture, dtype=dtype, device=device, max_sequences=max_sequences, replica=0, replicas=1, **kernels
+        architecture, dtype=dtype, device=device, max_sequences=max_sequences, replica=0, replicas=1
     )
     engine.wake(model.named_parameters())
     return engine
@@ -144,19 +136,6 @@ def test_bf16_survives_attention_scores_in_the_thousands(in_bf16):
         projection.bias.data[3::8] = 64
     batch = requests()
     assert gaps(model, batch, generate(in_bf16(model, max_sequences=9), batch)).mean() < 0.03
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_numbas_loops_are_as_close_as_torch_with_paused_responses(family):
-    model, batch, errors = tiny_model(family), requests(sampling=Sampling(30, frozenset())), {}
-    for backend in ("torch", "numba"):
-        engine = awake(model, dtype=torch.bfloat16, max_sequences=11, backend=backend)
-        for request in batch:
-            engine.submit(request)
-        engine.advance()
-        begun = [replace(batch[id], begun=responses) for id, responses in engine.pause().items()]
-        errors[backend] = gaps(model, batch, generate(engine, begun))
-    assert errors["numba"].mean() < 1.2 * errors["torch"].mean() and errors["numba"].max() < 2 * errors["torch"].max()
 
 
 def test_non_finite_attention_scores_stop_the_run(in_bf16):

@@ -7,15 +7,14 @@ import torch
 import torch.distributed as dist
 
 from prime_megatron.errors import UserError
-from prime_megatron.kernels.choice import choose_backend
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine
 from prime_megatron.rollout.engines.interface import Engine
-from prime_megatron.settings.kernels import KernelsConfig
 from prime_megatron.settings.rollout import RolloutConfig
 
 
 def choose_engine(name: str, device: torch.device) -> str:
+    """Resolve `rollout.engine` to `vllm` or `embedded`."""
     installed = importlib.util.find_spec("vllm") is not None
     if name == "vllm" and not installed:
         raise UserError("rollout.engine is vllm, but vLLM is not installed; install the `vllm` extra, or use embedded")
@@ -26,7 +25,6 @@ def choose_engine(name: str, device: torch.device) -> str:
 
 def start_engine(
     config: RolloutConfig,
-    kernels: KernelsConfig,
     folder: Path,
     architecture: Architecture,
     device: torch.device,
@@ -34,7 +32,7 @@ def start_engine(
     max_length: int,
     seed: int,
 ) -> Engine:
-    """Asleep, and without weights."""
+    """Start this rank's part of an engine, which is asleep and has no weights yet."""
     if choose_engine(config.engine, device) == "vllm":
         from prime_megatron.rollout.engines.vllm.engine import VllmEngine
 
@@ -48,6 +46,4 @@ def start_engine(
         replica=replica,
         replicas=replicas,
         records_experts=config.router_replay,
-        backend=choose_backend("decoding", kernels.decoding, device, dtype),
-        products=choose_backend("products", kernels.products, device, dtype),
     )

@@ -10,10 +10,10 @@ from prime_megatron.rollout.engines.embedded.cache import Cache
 
 
 class Layout(NamedTuple):
-    """Which rows share which prompt. A group has `width` seats, and each of its rows takes one."""
+    """Which rows share which prompt. A group has `width` slots, and each of its rows takes one."""
 
-    row_of_seat: Tensor  # [groups, width]; any row, for an empty seat
-    seat_of_row: Tensor  # [rows], counted through all the groups
+    row_of_slot: Tensor  # [groups, width]; any row, for an empty slot
+    slot_of_row: Tensor  # [rows], counted through all the groups
     prompt_lengths: Tensor  # [rows]
     mean_keys: Tensor  # [rows, layers, kv_heads, D]
 
@@ -23,7 +23,7 @@ class StepAttention:
 
     def __init__(self, prompts: Cache, responses: Cache, layout: Layout, lengths: Tensor, heads: int) -> None:
         self._prompts, self._responses = prompts, responses
-        self._groups, width = layout.row_of_seat.shape
+        self._groups, width = layout.row_of_slot.shape
         self._rows, _, kv_heads, _ = layout.mean_keys.shape
         self._mean_keys = F.pad(layout.mean_keys, (0, 0, 0, kv_heads)).unbind(1)  # zeros for the values
 
@@ -32,12 +32,12 @@ class StepAttention:
 
         # Gathers between the orders [rows, kv_heads] and [groups, kv_heads, width].
         head = count(kv_heads)
-        group, seat = layout.seat_of_row[:, None] // width, layout.seat_of_row[:, None] % width
-        self._to_seats = (layout.row_of_seat[:, None] * kv_heads + head[:, None]).flatten()
-        self._to_rows = ((group * kv_heads + head) * width + seat).flatten()
+        group, slot = layout.slot_of_row[:, None] // width, layout.slot_of_row[:, None] % width
+        self._to_slots = (layout.row_of_slot[:, None] * kv_heads + head[:, None]).flatten()
+        self._to_rows = ((group * kv_heads + head) * width + slot).flatten()
         # Where the new [rows, 2, kv_heads] vectors go in a layer of the cache.
-        slot = count(self._rows)[:, None, None] + count(2)[:, None] * responses.slots
-        self._places = ((slot * kv_heads + head) * responses.length + lengths[:, None, None]).flatten()
+        cache_slot = count(self._rows)[:, None, None] + count(2)[:, None] * responses.slots
+        self._places = ((cache_slot * kv_heads + head) * responses.length + lengths[:, None, None]).flatten()
         unseen = torch.cat(
             [count(prompts.length) >= layout.prompt_lengths[:, None], count(responses.length) > lengths[:, None]], dim=1
         )
@@ -52,13 +52,13 @@ class StepAttention:
         prompt_keys, prompt_values = self._prompts.layers[layer][:, : self._groups].flatten(1, 2).unbind()
 
         queries = queries.view(len(keys), -1, size)  # [rows * kv_heads, the query heads of a KV head, D]
-        scores = torch.cat([self._shared_product(queries, prompt_keys.mT), torch.bmm(queries, keys.mT)], dim=2)
+        scores = torch.cat([self._shared_matmul(queries, prompt_keys.mT), torch.bmm(queries, keys.mT)], dim=2)
         weights = scores.add_(self._mask.view_as(scores)).softmax(dim=2)
-        mixed = torch.bmm(weights[..., split:], values).add_(self._shared_product(weights[..., :split], prompt_values))
+        mixed = torch.bmm(weights[..., split:], values).add_(self._shared_matmul(weights[..., :split], prompt_values))
         return mixed.view(self._rows, -1)
 
-    def _shared_product(self, x: Tensor, shared: Tensor) -> Tensor:
+    def _shared_matmul(self, x: Tensor, shared: Tensor) -> Tensor:
         """[rows * kv_heads, n, a] times [groups * kv_heads, a, b], each row with its group's matrices."""
         matrices, inputs, outputs = shared.shape
-        product = torch.bmm(x.index_select(0, self._to_seats).view(matrices, -1, inputs), shared)
+        product = torch.bmm(x.index_select(0, self._to_slots).view(matrices, -1, inputs), shared)
         return product.view(-1, x.shape[1], outputs).index_select(0, self._to_rows)

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import torch
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from prime_megatron.errors import RunError
 from prime_megatron.kernels.sizes import DECODE_STEPS, round_up_coarsely
-from prime_megatron.rollout.engines.embedded.attention import Layout
+from prime_megatron.rollout.engines.embedded.attention import Layout, StepAttention
 from prime_megatron.rollout.engines.embedded.cache import Cache
 from prime_megatron.rollout.engines.embedded.graphs import Graphs
-from prime_megatron.rollout.engines.embedded.model import Attend, Decoder
+from prime_megatron.rollout.engines.embedded.model import Decoder
 from prime_megatron.rollout.engines.embedded.prefill import BegunResponse, prefill, prefill_responses
 from prime_megatron.rollout.engines.embedded.sampling import sample
 from prime_megatron.rollout.engines.interface import Request, Response, Sampling
@@ -70,8 +70,8 @@ class StoredPrompt:
 class DecodeBatch:
     """Rows and prompts, each listed in the order of its cache's slots."""
 
-    def __init__(self, model: Decoder, attention: Callable[..., Attend], records_experts: bool) -> None:
-        self._model, self._attention, self._records_experts = model, attention, records_experts
+    def __init__(self, model: Decoder, records_experts: bool) -> None:
+        self._model, self._records_experts = model, records_experts
         self.rows: list[DecodeRow] = []
         self._prompts: list[StoredPrompt] = []
         self._prompt_cache, self._response_cache = Cache(model), Cache(model)
@@ -114,7 +114,7 @@ class DecodeBatch:
         self._fit_responses()
         if self._layout is None:
             self._fit_prompts([prompt.request for prompt in self._prompts])
-            self._layout = self._seat_rows(padding)
+            self._layout = self._lay_out_rows(padding)
         inputs = torch.tensor([[row.last_token for row in self.rows] + padding, lengths], device=device)
         uniforms = [(row.random.random(), row.random.random()) for row in self.rows] + [(0, 0)] * len(padding)
         draws = torch.tensor(uniforms, dtype=torch.float64, device=device)
@@ -132,16 +132,16 @@ class DecodeBatch:
                 row.experts += own.tobytes()
 
     def _logits(self, inputs: list[Tensor]) -> Tensor:
-        # On most cards the experts' products wait for the host, which a graph cannot do.
+        # On most cards the experts' matmuls wait for the host, which a graph cannot do.
         if self._model.device.type != "cuda" or self._model.architecture.experts:
             return self._decode(*inputs)
         state = self._prompt_cache.reallocations, self._response_cache.reallocations
         return self._graphs.run(self._decode, inputs, state)
 
-    def _decode(self, inputs: Tensor, *seating: Tensor) -> Tensor:
-        (tokens, lengths), layout = inputs, Layout(*seating)
+    def _decode(self, inputs: Tensor, *layout_tensors: Tensor) -> Tensor:
+        (tokens, lengths), layout = inputs, Layout(*layout_tensors)
         heads = self._model.architecture.heads
-        attention = self._attention(self._prompt_cache, self._response_cache, layout, lengths, heads)
+        attention = StepAttention(self._prompt_cache, self._response_cache, layout, lengths, heads)
         return self._model.logits(self._model.hidden_states(tokens, layout.prompt_lengths + lengths, attention))
 
     def _fit_prompts(self, requests: list[Request]) -> None:
@@ -156,22 +156,23 @@ class DecodeBatch:
             round_up_coarsely(len(self.rows), self._row_step), round_up_coarsely(longest + 1, self._length_step)
         )
 
-    def _seat_rows(self, padding: list[int]) -> Layout:
-        slot_of = {prompt.request.id: slot for slot, prompt in enumerate(self._prompts)}
-        slots = [slot_of[row.request.id] for row in self.rows]
+    def _lay_out_rows(self, padding: list[int]) -> Layout:
+        """Give each row a slot among those of its group."""
+        group_of_request = {prompt.request.id: group for group, prompt in enumerate(self._prompts)}
+        groups = [group_of_request[row.request.id] for row in self.rows]
         members: list[list[int]] = [[] for _ in range(round_up_coarsely(len(self._prompts), self._group_step))]
-        seats = []
-        for index, slot in enumerate(slots):
-            seats.append(len(members[slot]))
-            members[slot].append(index)
-        width = 2 ** max(seats).bit_length()
+        slots = []
+        for index, group in enumerate(groups):
+            slots.append(len(members[group]))
+            members[group].append(index)
+        width = 2 ** max(slots).bit_length()
 
         def tensor(values: list) -> Tensor:
             return torch.tensor(values, device=self._model.device)
 
         return Layout(
-            row_of_seat=tensor([rows + [0] * (width - len(rows)) for rows in members]),
-            seat_of_row=tensor([slot * width + seat for slot, seat in zip(slots, seats, strict=True)] + padding),
+            row_of_slot=tensor([rows + [0] * (width - len(rows)) for rows in members]),
+            slot_of_row=tensor([group * width + slot for group, slot in zip(groups, slots, strict=True)] + padding),
             prompt_lengths=tensor([len(row.request.prompt_ids) - 1 for row in self.rows] + padding),
-            mean_keys=torch.stack([self._prompts[slot].mean_keys for slot in slots + padding]),
+            mean_keys=torch.stack([self._prompts[group].mean_keys for group in groups + padding]),
         )

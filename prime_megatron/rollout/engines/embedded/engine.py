@@ -1,30 +1,21 @@
 """Scheduling: which responses wait, which run, and when a group is handed back."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from prime_megatron.errors import RunError
 from prime_megatron.models.architecture import Architecture
-from prime_megatron.rollout.engines.embedded.attention import StepAttention
 from prime_megatron.rollout.engines.embedded.batch import DecodeBatch, DecodeRow
-from prime_megatron.rollout.engines.embedded.model import Attend, Decoder
+from prime_megatron.rollout.engines.embedded.model import Decoder
 from prime_megatron.rollout.engines.embedded.weights import load_weights
 from prime_megatron.rollout.engines.interface import CacheUse, Request, Response
 
 STEPS_PER_ADVANCE = 8
 REFILL_SHARE = 1 / 16
 """In a partial rollout, waiting rows join within an advance once they can fill this share of the slots."""
-
-
-def _implementation(backend: str) -> tuple[type[Decoder], Callable[..., Attend]]:
-    if backend == "torch":
-        return Decoder, StepAttention
-    from prime_megatron.rollout.engines.embedded.fused import FusedDecoder, FusedStepAttention
-
-    return FusedDecoder, FusedStepAttention
 
 
 class EmbeddedEngine:
@@ -43,14 +34,10 @@ class EmbeddedEngine:
         replica: int,
         replicas: int,
         records_experts: bool = False,
-        backend: str = "torch",
-        products: str = "torch",
     ) -> None:
         self.replica, self.replicas = replica, replicas
         self._architecture, self._dtype, self._device = architecture, dtype, torch.device(device)
         self._max_sequences, self._records_experts = max_sequences, records_experts and architecture.experts > 0
-        self._decoder, self._attention = _implementation(backend)
-        self._products = products
         self._batch: DecodeBatch | None = None
         self._groups: dict[int, list[DecodeRow]] = {}  # unfinished, by id
         self._waiting: deque[DecodeRow] = deque()
@@ -60,8 +47,8 @@ class EmbeddedEngine:
         if self._groups:
             raise RunError("the rollout engine was given new weights in the middle of a response")
         self._batch = None  # the old weights go before the new ones come
-        loaded = load_weights(weights, self._architecture, self._dtype, self._device, self._products)
-        self._batch = DecodeBatch(self._decoder(self._architecture, loaded), self._attention, self._records_experts)
+        loaded = load_weights(weights, self._architecture, self._dtype, self._device)
+        self._batch = DecodeBatch(Decoder(self._architecture, loaded), self._records_experts)
 
     def room(self) -> int:
         return self._max_sequences - len(self._waiting) - (len(self._batch.rows) if self._batch else 0)

@@ -53,9 +53,9 @@ class Decoder:
         chosen, weights = route(x, experts.router, shape.experts_per_token, shape.renormalise_experts)
         self.chosen_experts.append(chosen)
         order, counts = chosen.flatten().argsort(stable=True), chosen.flatten().bincount(minlength=shape.experts)
-        product = partial(grouped_linear, counts=counts, backend="grouped")
-        activations = self._swiglu(product(x[order // shape.experts_per_token], experts.gate_up))
-        outputs = product(activations.mul_(weights.flatten()[order, None].to(x.dtype)), experts.down)
+        matmul = partial(grouped_linear, counts=counts, backend="grouped")
+        activations = self._swiglu(matmul(x[order // shape.experts_per_token], experts.gate_up))
+        outputs = matmul(activations.mul_(weights.flatten()[order, None].to(x.dtype)), experts.down)
         return torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, chosen.shape).sum(1)
 
     def _project(self, layer: Layer, x: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,13 +19,8 @@ ROTATED = ("q_proj", "k_proj", "q_norm", "k_norm")
 Linear = Callable[[Tensor], Tensor]
 
 
-def _linear(weight: Tensor, bias: Tensor | None, products: str) -> Linear:
-    """On a CPU the weight is packed once, which would otherwise be done in every product."""
-    if products == "avx512":
-        from prime_megatron.kernels.avx512.products import PackedWeight
-
-        product = PackedWeight(weight)
-        return product if bias is None else lambda x: product(x).add_(bias)
+def _linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    """Make a linear layer. On a CPU its weight is packed once, which would otherwise be done in every matmul."""
     if _can_pack(weight):
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
         return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
@@ -77,7 +72,6 @@ def load_weights(
     architecture: Architecture,
     dtype: torch.dtype,
     device: torch.device,
-    products: str,
 ) -> Weights:
     """Take the tensors in any order. A layer is fused as soon as it is whole, so that few are ever held twice."""
     awaited = {spec.name: spec.shape for spec in tensor_specs(architecture)}
@@ -104,23 +98,23 @@ def load_weights(
         index = int(number)
         parts.setdefault(index, {})[part] = copy
         if len(parts[index]) == per_layer:
-            layers[index] = _fuse_layer(parts.pop(index), architecture, products)
+            layers[index] = _fuse_layer(parts.pop(index), architecture)
     faults += [f"{name} is missing" for name in awaited]
     if faults:
         more = f", and {len(faults) - 3} more" * (len(faults) > 3)
         raise RunError(f"the rollout engine's weights do not fit the model: {'; '.join(faults[:3])}{more}")
-    head = _linear(outer.get(LM_HEAD, outer[EMBEDDING]), None, products)
+    head = _linear(outer.get(LM_HEAD, outer[EMBEDDING]), None)
     return Weights(outer[EMBEDDING], [layers[index] for index in sorted(layers)], outer["model.norm.weight"], head)
 
 
-def _fuse_layer(parts: dict[str, Tensor], architecture: Architecture, products: str) -> Layer:
+def _fuse_layer(parts: dict[str, Tensor], architecture: Architecture) -> Layer:
     def joined(names: list[str]) -> Tensor:
         return torch.cat([parts[name] for name in names]) if len(names) > 1 else parts[names[0]]
 
     def linear(name: str) -> Linear:
         modules = list(layer_modules(architecture)[name].parts)
         bias = joined([f"{module}.bias" for module in modules]) if f"{modules[0]}.bias" in parts else None
-        return _linear(joined([f"{module}.weight" for module in modules]), bias, products)
+        return _linear(joined([f"{module}.weight" for module in modules]), bias)
 
     def stacked(name: str) -> Tensor:
         weight = joined([f"{module}.weight" for module in layer_modules(architecture)[name].parts])
