@@ -1,11 +1,15 @@
-"""What can be refused from the config and the models' configs alone, before torch is imported."""
+"""Refuses what the config and the models' config.json show to be wrong, before torch is imported."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from prime_megatron.cli import shape_checks
 from prime_megatron.config import Config, load_config
+from prime_megatron.config.command_roles import command_roles
 from prime_megatron.config.loading import presets
+from prime_megatron.config.sources import create_sources
+from prime_megatron.credit.prm import StepPrm
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture, read_model_config
 from prime_megatron.models.hub import fetch_model
@@ -19,7 +23,7 @@ from prime_megatron.support.user_code import file_of
 
 
 def config_for(command: str, name: str, overrides: Sequence[str]) -> Config:
-    """`eval` also takes a run's folder or a checkpoint, in place of the config or of `model.path`."""
+    """Load a command's config. `eval` also takes a run's folder or a checkpoint, as the config or `model.path`."""
     path = Path(name).expanduser()
     if command != "eval":
         return load_config(name, overrides, needs_policy=command != "score")
@@ -56,11 +60,11 @@ def _policy_in(name: str) -> str:
 
 def check_before_start(config: Config, command: str, ranks: int) -> None:
     check_settings(config, command)
-    shapes = {
-        key: shape_of(config, key, read_model_config(fetch_model(name, weights=False)))
-        for key, name in models_read(config, command).items()
-    }
-    check_shapes(config, command, ranks, shapes)
+    roles = command_roles(config, command)
+    paths = dict.fromkeys(role.path for role in roles)
+    configs = {path: read_model_config(fetch_model(path, weights=False)) for path in paths}
+    shapes = {role.name: shape_checks.shape_of(role, configs[role.path]) for role in roles}
+    shape_checks.check_shapes(config, command, ranks, shapes)
 
 
 def shape_of(config: Config, key: str, values: dict[str, Any]) -> Architecture:
@@ -81,7 +85,7 @@ def check_settings(config: Config, command: str) -> None:
         raise UserError("reward_model.path is required for `score`, or else reward_model.function")
     if command == "train-prm" and config.lora.rank:
         raise UserError("`train-prm` does not support LoRA; set lora.rank=0")
-    if command == "train" and config.reward_model.parallel and config.reward_model_kind in ("implicit", "teacher"):
+    if command == "train" and config.reward_model.parallel and config.recipe.reward_model in ("implicit", "teacher"):
         raise UserError(
             f"reward_model.parallel is for a step PRM. Under {config.algorithm.name} the reward model is compared with "
             "another model token by token, and has to round as that one does; set reward_model.parallel=null"
@@ -103,6 +107,9 @@ def check_own_code(config: Config) -> None:
     for key, reference in config.own_code.items():
         if key in ARGUMENTS:
             load_hook(key, reference)
+    for each in create_sources(config):
+        if isinstance(each.source, StepPrm) and each.source.settings.function:
+            load_hook("reward_model.function", each.source.settings.function)
 
 
 def check_shapes(config: Config, command: str, ranks: int, shapes: Mapping[str, Architecture]) -> None:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 
 from prime_megatron.errors import UserError
@@ -19,7 +21,8 @@ from prime_megatron.models.stored import WHOLE, Block, StoredTensor, open_tensor
 from prime_megatron.models.tensors import EMBEDDING, LM_HEAD, Head, TensorSpec, tensor_specs
 from prime_megatron.support.files import replacing, sync
 
-MAX_FILE_BYTES = 5 * 10**9
+MAX_FILE_BYTES = 2 * 10**9
+"""The size of an export's files, and so the host memory that writing one takes."""
 
 
 # A language model; a step PRM; or either, as the start of a step PRM.
@@ -196,17 +199,15 @@ def write_model(
 def write_safetensors(
     path: Path, specs: list[TensorSpec], tensors: Iterator[tuple[str, Tensor]], dtype: torch.dtype
 ) -> None:
-    """Not the library's writer, which holds a whole file's tensors in memory and hides a full disk's errno."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for spec in specs:
-        start, end = end, end + spec.size * dtype.itemsize
-        kind = {torch.float32: "F32", torch.bfloat16: "BF16"}[dtype]
-        header[spec.name] = {"dtype": kind, "shape": spec.shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for spec, (name, tensor) in zip(specs, tensors, strict=False):
-            assert (name, tuple(tensor.shape)) == (spec.name, spec.shape)
-            file.write(tensor.to("cpu", dtype, copy=True).contiguous().view(torch.uint8).numpy().data)
+    """Write the next `len(specs)` of `tensors` to one file. They are all in host memory until it is written."""
+    held = {}
+    for spec, (name, tensor) in zip(specs, tensors, strict=False):
+        assert (name, tuple(tensor.shape)) == (spec.name, spec.shape)
+        held[name] = tensor.to("cpu", dtype, copy=True).contiguous()
+    path.touch()
+    usual_mode = path.stat().st_mode  # the library makes a file that only its owner can read
+    try:
+        save_file(held, path, {"format": "pt"})
+    except SafetensorError as error:  # such as for a full disk
+        raise OSError(str(error)) from error
+    path.chmod(usual_mode)

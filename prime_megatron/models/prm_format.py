@@ -25,12 +25,12 @@ _FORMAT_OF_NAME = {
 
 
 def format_record(settings: Mapping[str, Any]) -> dict[str, str]:
-    """For the config.json of a PRM that is trained with these `reward_model` settings."""
+    """Return the entries for the config.json of a PRM that is trained with these `reward_model` settings."""
     return {f"prm_{key}": settings[key] for key in _KEYS}
 
 
 def own_format(folder: Path) -> str | None:
-    """The `reward_model.format` that the model's files show. None for a language model that is no known PRM."""
+    """Return the `reward_model.format` that the model's files show. None for a language model that is no known PRM."""
     if head := score_head(folder):
         return read_model_config(folder).get("prm_format", "skywork" if head == VALUE_HEAD else "separator")
     folder = folder.absolute()
@@ -38,10 +38,15 @@ def own_format(folder: Path) -> str | None:
     return _FORMAT_OF_NAME.get((folder.parents[1].name.split("--")[-1] if in_hub_cache else folder.name).lower())
 
 
-def follow_format(settings: RewardModelConfig, folder: Path) -> tuple[RewardModelConfig, list[str]]:
-    """The settings with the PRM's own format where the user has set none, and a warning for each that differs."""
+def follow_format(
+    settings: RewardModelConfig, folder: Path, section: str = "reward_model"
+) -> tuple[RewardModelConfig, list[str]]:
+    """Fill in the PRM's own format where the user has set none, and return a warning for each setting that differs.
+
+    `section` names the settings in messages.
+    """
     if settings.format == "implicit":
-        raise UserError("reward_model.format=implicit is for `score`; PURE and `train-prm` need a step PRM's format")
+        raise UserError(f"{section}.format=implicit is for `score`; PURE and `train-prm` need a step PRM's format")
     config, given = read_model_config(folder), settings.model_dump(exclude_unset=True)
     if settings.format == "auto":
         given.pop("format", None)
@@ -54,12 +59,12 @@ def follow_format(settings: RewardModelConfig, folder: Path) -> tuple[RewardMode
             own |= {"prompt": "chat", "step_separator": "<extra_0>"}
         own |= {key: config[f"prm_{key}"] for key in _KEYS if f"prm_{key}" in config}
     warnings = [
-        f"reward_model.{key} is {given[key]!r}, but the PRM in {folder} was trained with {value!r}."
+        f"{section}.{key} is {given[key]!r}, but the PRM in {folder} was trained with {value!r}."
         for key, value in own.items()
         if given.get(key, value) != value
     ]
     if chosen == "rlhflow" and "step_separator" in given and "step_separator" not in own:
-        warnings.append("reward_model.step_separator has no effect: in RLHFlow's format each step is a user's turn.")
+        warnings.append(f"{section}.step_separator has no effect: in RLHFlow's format each step is a user's turn.")
     followed = RewardModelConfig.model_validate({"format": chosen} | own | given)
     # What follows the PRM stays unset, so that a run's saved config does not force this PRM's format on another.
     return RewardModelConfig.model_construct(set(given), **dict(followed)), warnings

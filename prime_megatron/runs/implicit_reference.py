@@ -1,4 +1,4 @@
-"""Which model an implicit PRM was trained against. That is what tells it from any other language model."""
+"""Finds the model that an implicit PRM was trained against. That is what tells it from any other language model."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,16 +9,21 @@ from prime_megatron.models.architecture import read_model_config
 from prime_megatron.models.files import REFERENCE_KEY
 
 
-def reference_record(config: Mapping[str, Any]) -> dict[str, str]:
-    """For the config.json of an exported implicit PRM, from the config of the run that trained it."""
-    return {REFERENCE_KEY: config["reward_model"].get("ref_path") or config["model"]["path"]}
+def reference_in_run(config: Mapping[str, Any], role: str) -> str | None:
+    """Return the reference of a language model that an RL run has trained, or None if it is no implicit PRM."""
+    source, _, attribute = role.rpartition(".")
+    options = (config.get("credit") or {}).get(source, {}) if source else config["reward_model"]
+    if attribute != "reward_model" or (source and options.get("source") != "implicit"):
+        return None
+    return options.get("ref_path") or config["model"]["path"]
 
 
 def trained_against(folder: Path) -> str | None:
-    """The reference of a run's `reward_model/`, or of an export of it. None for any other language model."""
+    """Return the reference of the implicit PRM in a run's folder, or in an export. None for other language models."""
     folder = folder.absolute()
     run_config = folder.parent / "config.yaml"
-    if folder.name == "reward_model" and run_config.is_file() and (folder.parent / "metrics.jsonl").is_file():
+    reference = read_model_config(folder).get(REFERENCE_KEY)
+    if not reference and run_config.is_file() and (folder.parent / "metrics.jsonl").is_file():
         # Not through `load_config`, which would import the run's own code.
-        return reference_record(read_yaml(run_config.read_text(encoding="utf-8")))[REFERENCE_KEY]
-    return read_model_config(folder).get(REFERENCE_KEY)
+        return reference_in_run(read_yaml(run_config.read_text(encoding="utf-8")), folder.name)
+    return reference

@@ -7,7 +7,6 @@ from functools import partial
 from statistics import fmean
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from prime_megatron.backend.learner import Learner, learning_rate
@@ -15,6 +14,7 @@ from prime_megatron.backend.model import Model
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import check_attention
 from prime_megatron.config import Config
+from prime_megatron.config.command_roles import trained_prm_role
 from prime_megatron.config.commands import supervised_warnings
 from prime_megatron.data.prm_encoder import PrmEncoder, rendering_record
 from prime_megatron.data.stepwise import LabelledSolution
@@ -22,16 +22,14 @@ from prime_megatron.data.stream import permutation, render_question
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import first_ranks_first
 from prime_megatron.errors import RunError
-from prime_megatron.kernels.transfer import to_device
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.prm_format import format_record
 from prime_megatron.rewards.step_statistics import first_error_figures
-from prime_megatron.settings.residency import ModelName
 from prime_megatron.trainer import loop
 from prime_megatron.trainer.context import Context, StepResult, Trainer
 from prime_megatron.trainer.inputs.prm import PrmInputs
 from prime_megatron.trainer.progress import Progress
-from prime_megatron.workers.process_reward import prm_sequences
+from prime_megatron.workers.step_model import cross_entropy_backward, prm_sequences
 
 
 class PrmTrainer(Trainer):
@@ -47,28 +45,21 @@ class PrmTrainer(Trainer):
         self._model.config_changes |= record
         self._learner = Learner(self._model, config.prm_training)
         self._budget = Budget(config.prm_training.max_tokens_per_micro_batch)
-        self.learners: dict[ModelName, Learner] = {"reward_model": self._learner}
-        context.offloader.add("reward_model", self._model, self._learner)
+        self.learners: dict[str, Learner] = {"reward_model": self._learner}
+        context.offloader.add(trained_prm_role(config), self._model, self._learner)
 
     def step(self, step: int, position: int, total_steps: float) -> StepResult:
         settings = self._config.prm_training
         solutions, end = self._draw(position)
         sequences, read = self._encode(solutions)
         labels = _targets([each.labels[at] for each, steps in zip(solutions, read, strict=True) for at in steps])
-
-        def loss(logits: Tensor, at: Tensor | slice) -> Tensor:
-            return F.cross_entropy(logits, to_device(labels[at], logits.device), reduction="sum") / len(labels)
-
         head_only = step <= settings.head_steps
         body_step, body_steps = step - settings.head_steps, total_steps - settings.head_steps
         lr = settings.head_lr if head_only else learning_rate(settings, body_step, body_steps)
         with self._offloader.phase("reward_update", "reward_model"):
             if body_step == 1:  # Adam's bias correction has to start when the body's gradients do
                 self._learner.reset_moments()
-            logits = self._learner.backward(
-                sequences, self._budget, None, lambda logits, pack: loss(logits, pack.slots), head_only
-            )
-            value = loss(logits, slice(None)).item()
+            value = cross_entropy_backward(self._learner, sequences, self._budget, labels, len(labels), head_only)
             norm = self._learner.step(value, lr, decay=not head_only)
         metrics = {
             "prm/loss": value,
@@ -104,7 +95,7 @@ class PrmTrainer(Trainer):
         }
 
     def _draw(self, position: int) -> tuple[list[LabelledSolution], int]:
-        """A step's solutions from this position in the stream on, and the position after them."""
+        """Return a step's solutions from this position in the stream on, and the position after them."""
         solutions: list[LabelledSolution] = []
         while len(solutions) < self._config.prm_training.solutions_per_step:
             epoch, index = divmod(position, len(self._train))
@@ -116,7 +107,7 @@ class PrmTrainer(Trainer):
         return solutions, position
 
     def _encode(self, solutions: Sequence[LabelledSolution]) -> tuple[Sequences, list[list[int]]]:
-        """As PURE's worker does. Also, for each solution, the numbers of the labelled steps that can be read."""
+        """Return the PRM's input, and for each solution the numbers of the labelled steps that can be read."""
         encoder, windows = self._encoder, []
         for solution in solutions:
             rendered = partial(render_question, solution.prompt, encoder.tokenizer, self._config.data)
@@ -138,7 +129,7 @@ def _evaluated(inputs: PrmInputs) -> list[LabelledSolution]:
 
 
 def _targets(labels: list[bool | float]) -> Tensor:
-    """For the cross-entropy: [steps] classes, or with any soft label [steps, 2] probabilities."""
+    """Return the cross-entropy's targets: classes, [steps], or with any soft label probabilities, [steps, 2]."""
     if all(isinstance(label, bool) for label in labels):
         return torch.tensor(labels, dtype=torch.long)
     return torch.tensor([(1.0 - label, float(label)) for label in labels])

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch.distributed as dist
 
 from prime_megatron.backend.packing import Budget
 from prime_megatron.config import Config, dump_config
+from prime_megatron.config.command_roles import scorer_role
+from prime_megatron.credit.roles import REFERENCE
 from prime_megatron.data.stepwise import LabelledSolution, accuracy_of
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import first_ranks_first, gather, join_world
@@ -23,7 +26,7 @@ from prime_megatron.support.files import replacing
 from prime_megatron.support.text import printable
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.inputs.prm import ScoreInputs
-from prime_megatron.workers.language import Scoring
+from prime_megatron.workers.step_model import StepModelWorker
 from prime_megatron.workers.step_scorers import FunctionScorer, ImplicitScorer, PrmScorer
 
 SOLUTIONS_AT_A_TIME = 1024
@@ -33,7 +36,7 @@ Scorer = PrmScorer | ImplicitScorer | FunctionScorer
 
 
 def score(config: Config, supervision: Supervision, out: Path | None = None) -> dict[str, dict[str, Any]]:
-    """On every rank. Rank 0 writes `out`, by default `score/` in the run's folder, and returns the summary."""
+    """Score `data.val_files` on all ranks. Rank 0 writes `out`, by default the run's `score/`, and has the summary."""
     inputs = first_ranks_first(lambda: ScoreInputs.load(config))
     out, threshold, scored = out or config.run.dir / "score", config.score.threshold, []
     results = _scored(inputs, _scorer(inputs, supervision))
@@ -80,7 +83,7 @@ def score(config: Config, supervision: Supervision, out: Path | None = None) -> 
 
 def add_best_of_n(config: Config, supervision: Supervision, results: Path) -> None:
     """Score what `eval` has written to `results`. It runs on any number of ranks, so the layout may not apply."""
-    layout, _ = config.layout_of("reward_model.path")
+    layout = scorer_role(config).layout
     layout = layout if layout.fits(dist.get_world_size()) else ParallelConfig()
     data = config.data.model_copy(update={"val_files": [str(results / "responses.jsonl")]})
     settings = config.reward_model.model_copy(update={"parallel": layout})
@@ -116,13 +119,16 @@ def _scorer(inputs: ScoreInputs, supervision: Supervision) -> Scorer:
     if inputs.folder is None:
         join_world()
         return FunctionScorer(str(settings.function), supervision.heartbeat.beat)
-    layout, _ = config.layout_of("reward_model.path")
-    context = Context(config.model_copy(update={"parallel": layout}), supervision.heartbeat)
-    budget = Budget(settings.max_tokens_per_micro_batch or config.actor.max_tokens_per_micro_batch)
-    scoring = Scoring(context.runtime, context.offloader, budget, config.rollout.temperature)
-    if inputs.reference:
-        return ImplicitScorer(inputs.folder, inputs.reference, scoring, settings, config.data)
-    return PrmScorer(inputs.folder, scoring, settings, config.data)
+    role = scorer_role(config)
+    context = Context(config.model_copy(update={"parallel": role.layout}), supervision.heartbeat)
+    runtime, offloader = context.runtime, context.offloader
+    max_tokens = settings.max_tokens_per_micro_batch or config.actor.max_tokens_per_micro_batch
+    if not inputs.reference:
+        return PrmScorer(StepModelWorker(role, inputs.folder, runtime, offloader, max_tokens), config.data)
+    role = replace(role, head="language", reading=None)
+    reference = replace(role, name=REFERENCE, path=str(inputs.reference), offload_key="reference")
+    models, temperature = [(role, inputs.folder), (reference, inputs.reference)], config.rollout.temperature
+    return ImplicitScorer(models, runtime, offloader, Budget(max_tokens), temperature, settings, config.data)
 
 
 def _scored(inputs: ScoreInputs, scorer: Scorer) -> Iterator[tuple[LabelledSolution, ScoredSolution]]:

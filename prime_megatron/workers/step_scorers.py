@@ -9,7 +9,11 @@ from pathlib import Path
 
 import torch
 
-from prime_megatron.backend.packing import Sequences
+from prime_megatron.backend.gpt import Runtime
+from prime_megatron.backend.model import Model, NextTokens
+from prime_megatron.backend.packing import Budget, Sequences
+from prime_megatron.credit.roles import Role
+from prime_megatron.credit.step_function import StepFunction
 from prime_megatron.data.steps import PrmInput, strip_separator
 from prime_megatron.data.stepwise import LabelledSolution
 from prime_megatron.data.stream import render_question
@@ -19,9 +23,8 @@ from prime_megatron.distributed.world import share_out
 from prime_megatron.errors import UserError
 from prime_megatron.settings.data import DataConfig
 from prime_megatron.settings.reward_model import RewardModelConfig
-from prime_megatron.workers.language import LanguageWorker, Scoring
-from prime_megatron.workers.process_reward import ProcessRewardModelWorker
-from prime_megatron.workers.step_rewards import StepFunction
+from prime_megatron.workers.offloader import Offloader
+from prime_megatron.workers.step_model import StepModelWorker
 
 StepScores = list[float | None]
 
@@ -31,13 +34,12 @@ def _chance_of_margin(score: float) -> float:
 
 
 class PrmScorer:
-    """A step's score is P(correct) - P(wrong)."""
+    """Scores a step with a step PRM, as P(correct) - P(wrong)."""
 
     chance = staticmethod(_chance_of_margin)
 
-    def __init__(self, folder: Path, scoring: Scoring, settings: RewardModelConfig, data: DataConfig) -> None:
-        runtime, tokens, self._data = scoring.runtime, scoring.budget.max_tokens, data
-        self._worker = ProcessRewardModelWorker(folder, runtime, scoring.offloader, settings, None, tokens, None)
+    def __init__(self, worker: StepModelWorker, data: DataConfig) -> None:
+        self._worker, self._data = worker, data
 
     def read_steps(self, solutions: Sequence[LabelledSolution]) -> list[StepScores]:
         encoder = self._worker.encoder
@@ -49,7 +51,7 @@ class PrmScorer:
 
 
 class FunctionScorer:
-    """A step's score is what `reward_model.function` gives it. The ranks share the solutions out."""
+    """Scores a step with `reward_model.function`. The ranks share the solutions out."""
 
     chance = staticmethod(_chance_of_margin)
 
@@ -77,14 +79,26 @@ class FunctionScorer:
 
 
 class ImplicitScorer:
-    """A step's score is β times its tokens' log-ratio: what PRIME gives it, before normalising."""
+    """Scores a step with an implicit PRM, as β times its tokens' log-ratio: PRIME's reward before it is normalised."""
 
     def __init__(
-        self, folder: Path, reference: Path, scoring: Scoring, settings: RewardModelConfig, data: DataConfig
+        self,
+        models: Sequence[tuple[Role, Path]],
+        runtime: Runtime,
+        offloader: Offloader,
+        budget: Budget,
+        temperature: float,
+        settings: RewardModelConfig,
+        data: DataConfig,
     ) -> None:
-        self._tokenizer, self._beta, self._data = Tokenizer(folder), settings.beta_train, data
-        self._workers = LanguageWorker("reward_model", folder, scoring), LanguageWorker("reference", reference, scoring)
-        self._max_length = min(each.model.architecture.usable_length(settings.max_length) for each in self._workers)
+        """`models` are the reward model and then its reference, each with its folder."""
+        self._tokenizer, self._beta, self._data = Tokenizer(models[0][1]), settings.beta_train, data
+        self._offloader, self._budget, self._temperature = offloader, budget, temperature
+        self._models: dict[str, Model] = {}
+        for role, folder in models:
+            self._models[role.name] = Model(folder, runtime, trainable=False)
+            offloader.add(role, self._models[role.name])
+        self._max_length = min(each.architecture.usable_length(settings.max_length) for each in self._models.values())
 
     @staticmethod
     def chance(score: float) -> float:
@@ -102,15 +116,19 @@ class ImplicitScorer:
         bodies = [torch.tensor(window.input.body) for _, window in windows]
         prompts = [window.input.prompt for _, window in windows]
         sequences = Sequences(prompts, list(range(len(windows))), [body[:-1] for body in bodies])
-        own, reference = (each.log_probs_of(sequences, torch.cat(bodies)) for each in self._workers)
+        own, reference = (self._log_probs(name, sequences, torch.cat(bodies)) for name in self._models)
         for (own_scores, window), ratios in zip(windows, (own - reference).split([*map(len, bodies)]), strict=True):
             bounds = pairwise([window.context_tokens, *(read + 1 for read in window.input.reads)])
             for number, (start, end) in zip(window.steps, bounds, strict=True):
                 own_scores[number] = self._beta * ratios[start:end].sum().item()
         return scores
 
+    def _log_probs(self, name: str, sequences: Sequences, tokens: torch.Tensor) -> torch.Tensor:
+        with self._offloader.phase("scoring", name):
+            return self._models[name].infer(sequences, self._budget, NextTokens(tokens, self._temperature))[:, 0]
+
     def _encode(self, prompt: list[int], steps: Sequence[str], part: range) -> PrmInput:
-        """As one text, which is how a policy writes it. Each step is read at its last token."""
+        """Tokenise some steps as one text, which is how a policy writes them. Each step is read at its last token."""
         texts = [strip_separator(steps[number]) + "\n\n" * (number < len(steps) - 1) for number in part]
         ids, starts = self._tokenizer.encode_with_starts("".join(texts))
         return PrmInput(prompt, ids, [bisect_right(starts, end - 1) - 1 for end in accumulate(map(len, texts))])

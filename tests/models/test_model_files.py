@@ -1,13 +1,14 @@
 """Which models are accepted, and the files that are read and written."""
 
 import json
+import resource
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from prime_megatron.errors import UserError
+from prime_megatron.errors import RunError, UserError, writing
 from prime_megatron.models import files as hf_files
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.files import WeightReader, write_model
@@ -66,6 +67,7 @@ def test_a_large_export_is_sharded_and_loads(tmp_path, monkeypatch):
     tensors = ((spec.name, model.get_parameter(spec.name).detach()) for spec in specs)
     write_model(tmp_path / "out", tmp_path / "in", "language", specs, tensors, torch.bfloat16)
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1  # a colleague can read them all
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(loaded.state_dict(), model.bfloat16().state_dict(), atol=0, rtol=0)
 
@@ -84,6 +86,20 @@ def test_weights_that_do_not_match_the_config_are_refused(tmp_path, damage, mess
     save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(UserError, match=message):
         WeightReader(tmp_path).check(tensor_specs(Architecture.from_folder(tmp_path)), optional=set())
+
+
+def test_an_export_that_cannot_be_written_names_the_cause_and_leaves_nothing(tmp_path):
+    model = save_tiny(tmp_path / "in")
+    specs = tensor_specs(Architecture.from_folder(tmp_path / "in"))
+    tensors = ((spec.name, model.get_parameter(spec.name).detach()) for spec in specs)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)  # Python ignores the signal that comes with the error
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(RunError, match=r"Cannot write .*out: .*File too large"), writing(tmp_path / "out"):
+            write_model(tmp_path / "out", tmp_path / "in", "language", specs, tensors, torch.float32)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
 
 
 def test_missing_and_cut_files_are_named(tmp_path):

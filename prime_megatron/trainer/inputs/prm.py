@@ -1,4 +1,4 @@
-"""What `train-prm` and `score` read."""
+"""Loads and checks what `train-prm` and `score` read."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prime_megatron.config import Config
+from prime_megatron.config.command_roles import scorer_role, trained_prm_role
 from prime_megatron.data.held_out import held_out_names, held_out_note
 from prime_megatron.data.stepwise import LabelledSolution, load_stepwise
 from prime_megatron.errors import NotFetched, UserError
@@ -16,12 +17,12 @@ from prime_megatron.models.prm_format import own_format
 from prime_megatron.runs.implicit_reference import trained_against
 from prime_megatron.settings.hooks import load_hook
 from prime_megatron.trainer.inputs.identity import Identity, supervised_identity
-from prime_megatron.trainer.inputs.models import check_prm, fetch_checked_model, with_prm_format
+from prime_megatron.trainer.inputs.models import fetch_role_model, with_prm_formats
 
 
 @dataclass(frozen=True)
 class PrmInputs:
-    """Of `train-prm`."""
+    """The checked data and model of `train-prm`."""
 
     config: Config
     warnings: list[str]
@@ -37,7 +38,8 @@ class PrmInputs:
     def load(cls, config: Config) -> "PrmInputs":
         train = load_stepwise(config.data.train_files)
         validation = load_stepwise(config.data.val_files) if config.data.val_files else []
-        folder = fetch_checked_model(config, "train-prm", "model.path")
+        role = trained_prm_role(config)
+        folder = fetch_role_model(role)
         names = held_out_names(config.data)
         held_out = {(each.prompt, *each.steps) for each in load_stepwise(names)} if names else set()
         content, left_out = hashlib.sha256(), set()
@@ -47,12 +49,13 @@ class PrmInputs:
                 left_out.add(index)
         notes = [held_out_note(len(left_out), len(train))] if left_out else []
         identity = supervised_identity(config, "train-prm", content.hexdigest()[:16])
-        return cls(*with_prm_format(config, folder), folder, train, validation, identity, frozenset(left_out), notes)
+        config, warnings = with_prm_formats(config, [role], {role.name: folder})
+        return cls(config, warnings, folder, train, validation, identity, frozenset(left_out), notes)
 
 
 @dataclass(frozen=True)
 class ScoreInputs:
-    """Of `score`."""
+    """The checked solutions and reward model of `score`."""
 
     config: Config
     warnings: list[str]
@@ -60,7 +63,7 @@ class ScoreInputs:
     folder: Path | None
     """None when `reward_model.function` scores the steps."""
     reference: Path | None
-    """Of an implicit reward model. A step PRM has none."""
+    """The folder of an implicit reward model's reference. A step PRM has none."""
 
     @classmethod
     def load(cls, config: Config) -> "ScoreInputs":
@@ -74,14 +77,14 @@ class ScoreInputs:
             raise UserError(f"{folder} has a score head, so it is a step PRM; leave reward_model.format at auto")
         if settings.format == "implicit" or (settings.format == "auto" and not own_format(folder)):
             return cls(config, [], solutions, *_with_reference(config, folder))
-        check_prm(config, folder, "prm")
-        config, warnings = with_prm_format(config, folder)
+        role = scorer_role(config)
+        config, warnings = with_prm_formats(config, [role], {role.name: fetch_role_model(role)})
         warnings += [f"reward_model.ref_path has no effect: {folder} is a step PRM."] * bool(settings.ref_path)
         return cls(config, warnings, solutions, folder, None)
 
 
 def _with_reference(config: Config, folder: Path) -> tuple[Path, Path]:
-    """The folders of an implicit reward model and of its reference. Any other language model is refused."""
+    """Return the folders of an implicit reward model and of its reference. Any other language model is refused."""
     settings = config.reward_model
     name = settings.ref_path or trained_against(folder)
     if not name and settings.format != "implicit":
