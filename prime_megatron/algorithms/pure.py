@@ -27,7 +27,7 @@ def compute_step_scores(logits: Tensor, reward_mask: Tensor, temperature: float 
 
 
 def subtract_token_baseline(returns: Tensor, response_mask: Tensor, n: int, max_response_length: int) -> Tensor:
-    """The baseline is per token on purpose: a per-step one teaches the model to write fewer steps."""
+    """Subtract the mean return per token of a group's other rows. A baseline per step would reward fewer steps."""
     totals = by_group(masked(returns, response_mask).sum(-1), n)
     baselines = (totals.sum(1, keepdim=True) - totals) / ((n - 1) * max_response_length)
     return masked(returns - baselines.reshape(-1, 1), response_mask)

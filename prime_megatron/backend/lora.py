@@ -21,12 +21,12 @@ from prime_megatron.models.tensors import Adapter, LayerModule, adapted_modules,
 
 
 class Factors(nn.Module):
-    """For one of Megatron's linears. Each projection that it fuses has its own pair, as in PEFT."""
+    """LoRA's A and B for one of Megatron's linears. Each projection that it fuses has its own pair, as in PEFT."""
 
     part_of_row: Tensor
     row_noise: Tensor
     column_noise: Tensor
-    """Both for merging in bfloat16."""
+    """The random bits of each row and column, which round the merged weight in bfloat16."""
 
     def __init__(self, weight: Tensor, module: LayerModule, adapter: Adapter, mesh: Mesh) -> None:
         super().__init__()
@@ -49,17 +49,17 @@ class Factors(nn.Module):
 
     @property
     def wide_b(self) -> Tensor:
-        """[outputs, parts * rank], with zeros where a row meets another projection's A."""
+        """B as [outputs, parts * rank], with zeros where a row meets another projection's A."""
         return (self.b[:, None] * self.part_of_row).flatten(1)
 
     def add_to(self, _: nn.Module, inputs: tuple[Tensor], output: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
-        """The linear's forward hook."""
+        """Add the adapter's output to the frozen linear's. This is that linear's forward hook."""
         low, (frozen, bias) = self.exchange(F.linear(inputs[0], self.a), group=self.group), output
         return torch.addmm(frozen.squeeze(1), low.squeeze(1), self.wide_b.T, alpha=self.scale)[:, None], bias
 
 
 class Adapted(nn.Module):
-    """Megatron finds the trunk's attributes through `module`, and leaves its frozen parameters out of its buffers."""
+    """A frozen trunk with its adapters. Megatron finds the trunk through `module`, and buffers only what is trained."""
 
     def __init__(self, trunk: nn.Module) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class Adapted(nn.Module):
 
 
 class LoraModel(Model):
-    """Starts equal to `base`, which it never changes. Checkpoints hold the adapter alone."""
+    """An adapter on `base` that starts equal to it and never changes it. Checkpoints hold the adapter alone."""
 
     module: Adapted
     adapter: Adapter
@@ -103,7 +103,7 @@ class LoraModel(Model):
         return list(self.module.factors.parameters())
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:  # type: ignore[override]
-        """The base's weights with the adapter merged into them."""
+        """Yield the base's weights with the adapter merged into them."""
         factors_of = {linear.weight: factors for linear, factors in self._factors_of.items()}
         last: dict[nn.Parameter, Tensor] = {}  # a fused weight is asked for once for each of its parts
 
@@ -127,7 +127,7 @@ class LoraModel(Model):
         self.mesh.barrier()
 
     def run(self, *arguments: Any) -> Tensor:
-        """The hooks stay through the backward pass, which may recompute the layers."""
+        """Run a pass with the adapter hooked in. The hooks stay for the backward pass, which may recompute layers."""
         with ExitStack() as hooks:
             for linear, factors in self._factors_of.items():
                 hooks.enter_context(linear.register_forward_hook(factors.add_to))
@@ -138,7 +138,7 @@ class LoraModel(Model):
 
 
 def _first_values(shard: Shard, seed: str) -> Tensor:
-    """Of A, from PEFT's distribution. Drawn whole, so that the layout does not matter."""
+    """Draw a shard of A from PEFT's distribution. The whole tensor is drawn, so that the layout does not matter."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{shard.spec.name}".encode()))
     bound = shard.spec.shape[1] ** -0.5
     return torch.empty(shard.spec.shape).uniform_(-bound, bound, generator=generator)[shard.block].contiguous()

@@ -13,16 +13,16 @@ from prime_megatron.data.rows import Row
 MODULUS, OPERANDS = 23, range(1, 10)
 SLIP_RATE = 0.01
 LABELLED_SLIP_RATE = 0.3
-"""In the PRM's data. One that has seen only the teacher's mistakes gives full marks to others that a policy finds."""
+"""The rate of random values in the PRM's data. A PRM that saw only the teacher's mistakes would pass all others."""
 FILLER, FILLER_RATE = "ok", 0.15
 
 
 class Chain(NamedTuple):
     steps: int
     mislearned_share: float
-    """Of all sums."""
+    """The share of all possible sums that the teacher has mislearned."""
     mislearned_rate: float
-    """How often the teacher then writes its wrong value."""
+    """How often the teacher writes its wrong value for a mislearned sum."""
 
 
 CHAINS = {"chain": Chain(10, 0.25, 0.85), "chain-easy": Chain(10, 0.18, 0.6), "chain-long": Chain(30, 0.07, 0.85)}
@@ -52,7 +52,7 @@ def chain_rows(chain: Chain, name: str, count: int, labelled: bool, half_right: 
 def _solution(
     chain: Chain, rng: random.Random, value: int, operands: list[int], slip_rate: float
 ) -> tuple[list[str], list[bool]]:
-    """A step is right if it follows from the one before."""
+    """Write the teacher's steps and their labels. A step is right if it follows from the one before."""
     steps, labels = [], []
     for operand in operands:
         right = (value + operand) % MODULUS

@@ -25,7 +25,7 @@ _SLOT = uuid.uuid4().hex
 
 
 class PrmEncoder:
-    """For the model in `folder`, with `settings` as `follow_format` gives them."""
+    """Tokenises solutions for the PRM in `folder`. `settings` are those that `follow_format` has filled in."""
 
     def __init__(self, folder: Path, settings: RewardModelConfig) -> None:
         self.tokenizer, self._settings, self._folder = Tokenizer(folder), settings, folder
@@ -47,7 +47,7 @@ class PrmEncoder:
         return self._settings.prompt != "rendered" or self._rendering is not None
 
     def prompt(self, question: str, policy_prompt: Callable[[], str], policy: Tokenizer | None = None) -> str:
-        """The text before the steps. `policy_prompt` gives the prompt as the policy, with that tokenizer, sees it."""
+        """Return the text before the steps. `policy_prompt` gives the prompt that the `policy` tokenizer made."""
         if self._settings.prompt == "question":
             return question
         if self._settings.prompt == "rendered" and self._rendering:
@@ -83,7 +83,7 @@ class PrmEncoder:
         return encode_steps(self.tokenizer, prompt, steps, self._settings.step_separator, sys.maxsize, replies)
 
     def _skywork(self, question: str, steps: list[str], replies: dict[int, str]) -> PrmInput:
-        """Skywork's PRM takes every line for a step. A step of several lines has the score of its last one."""
+        """Encode for Skywork's PRM, which scores every line. A step of several lines has the score of its last."""
         lines = [step.split("\n") for step in steps]
         starts = list(accumulate(map(len, lines), initial=0))
         encoded = self._separated(
@@ -94,7 +94,7 @@ class PrmEncoder:
         return PrmInput(encoded.prompt, encoded.body, [encoded.reads[start - 1] for start in starts[1:]])
 
     def _math_shepherd(self, question: str, steps: list[str], replies: dict[int, str]) -> PrmInput:
-        """The steps are lines that end in the tag, and the score is read at the tag."""
+        """Encode for Math-Shepherd's PRM: each step is a line that ends in a tag, where its score is read."""
         text, tags = question, []
         for number, step in enumerate(self._after_replies(steps, replies)):
             text += ("\n" if number else " ") + step + self._settings.step_separator
@@ -106,7 +106,7 @@ class PrmEncoder:
         return _split(ids, bisect_right(starts, len(question) - 1), [bisect_right(starts, at) - 1 for at in tags])
 
     def _rlhflow(self, question: str, steps: list[str], replies: dict[int, str]) -> PrmInput:
-        """Each step is a user's turn that the assistant answers with +. The score is read just before that."""
+        """Encode for RLHFlow's PRM: each step is a user's turn, and its score is read before the assistant's +."""
         first, *later = self._after_replies(steps, replies)
         contents = [content for turn in [f"{question} {first}", *later] for content in (turn.strip(), "+")]
         between = self._chat([(role, _SLOT) for _ in steps for role in ("user", "assistant")]).split(_SLOT)
@@ -122,7 +122,7 @@ class PrmEncoder:
         return _split(ids, prompt_tokens, [bisect_right(starts, at) - 2 for at in pluses])
 
     def _after_replies(self, steps: list[str], replies: dict[int, str]) -> list[str]:
-        """Each step behind the reply before it, from which whatever spells a special token is removed."""
+        """Put each of an environment's replies before its step, without any text that spells a special token."""
         steps = list(steps)
         for number, reply in replies.items():
             while spelled := [
@@ -151,7 +151,7 @@ class PrmEncoder:
 
 
 def rendering_record(tokenizer: Tokenizer, data: DataConfig) -> dict[str, str]:
-    """For a PRM's config.json: what `render_question` puts around a question under these settings."""
+    """Return the entries for a PRM's config.json that record what `render_question` puts around a question."""
     template = render_question("{prompt}", tokenizer, data.model_copy(update={"math_instruction": ""}))
     return {"prm_prompt_template": template, "prm_instruction": data.math_instruction}
 
@@ -163,6 +163,6 @@ def _recorded_rendering(config: Mapping[str, Any]) -> DataConfig | None:
 
 
 def _split(ids: list[int], prompt_tokens: int, reads: list[int]) -> PrmInput:
-    """For a text that was tokenised whole, with `reads` counted from its start."""
+    """Split the tokens of a whole text into prompt and body. `reads` count from the text's start."""
     prompt_tokens = min(prompt_tokens, reads[0])
     return PrmInput(ids[:prompt_tokens], ids[prompt_tokens:], [read - prompt_tokens for read in reads])

@@ -13,7 +13,7 @@ _FIRST_STEP = (r"(?<=\?)\s+", r"\n\s*\n", r"(?<=[.!$\]])\s+(?=\S)", r"\s+")
 
 
 def math_shepherd_steps(text: Any, labelled: Any) -> Labelled:
-    """`text` has a tag after each step, and `labelled` is the same text with + or - in each tag's place."""
+    """Read a Math-Shepherd row: `text` has a tag after each step, and `labelled` has + or - in each tag's place."""
     if not isinstance(text, str) or not isinstance(labelled, str):
         raise BadRow("Math-Shepherd's input and label must both be text")
     *parts, _ = text.replace("\r\n", "\n").split(STEP_TAG)
@@ -47,7 +47,7 @@ def is_rlhflow(messages: Any) -> bool:
 
 
 def rlhflow_steps(messages: list[Any]) -> Labelled:
-    """Each user's turn is a step, and the reply to it its label. The first turn starts with the question."""
+    """Read an RLHFlow row: each user's turn is a step, and the first one starts with the question."""
     if not is_rlhflow(messages):
         raise BadRow("in RLHFlow's conversations every assistant message must be + or -")
     turns = [message for message in messages if message.get("role") != "system"]
@@ -60,7 +60,7 @@ def rlhflow_steps(messages: list[Any]) -> Labelled:
 
 
 def prmbench_labels(error_steps: list[Any], step_count: int) -> list[bool]:
-    """`error_steps` count from 1. Numbers past the last step name nothing, and are refused if there are no others."""
+    """Label each step of a PRMBench row. `error_steps` count from 1, and may not all lie past the last step."""
     is_valid = all(isinstance(number, int) and not isinstance(number, bool) and number > 0 for number in error_steps)
     if not step_count or not is_valid or min(error_steps, default=1) > step_count:
         raise BadRow(f"error_steps must count from 1 to the {step_count} steps, and is {preview(error_steps)}")
@@ -72,7 +72,7 @@ def is_math_shepherd(row: Row) -> bool:
 
 
 def _split_question(text: str) -> tuple[str, str]:
-    """Both datasets join the two with a space, as their PRMs' formats do again. So no text is lost to a wrong guess."""
+    """Guess where a question ends and its first step begins. A PRM reads both, so a wrong guess loses no text."""
     numbered = [match for match in re.finditer(r"\s*(?=[Ss]tep 1:)", text) if text[: match.start()].strip()]
     for matches in (numbered[:1], *(list(re.finditer(pattern, text)) for pattern in _FIRST_STEP)):
         if matches:

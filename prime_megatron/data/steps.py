@@ -12,9 +12,9 @@ from prime_megatron.data.transcript import Transcript
 @dataclass(frozen=True)
 class Steps:
     ends: list[int]
-    """Each step's last token."""
+    """The position of each step's last token."""
     texts: list[str]
-    """Without the trailing separator."""
+    """Each step's text, without the blank line after it."""
     separators: list[int]
     """Tokens that hold a part of the first blank line after a step. Further ones get credit, as text does."""
     replies: dict[int, str] = field(default_factory=dict)
@@ -44,7 +44,7 @@ def find_steps(pieces: Sequence[str], ends: Sequence[int] | None = None) -> Step
 
 
 def transcript_steps(transcript: Transcript, tokenizer: Tokenizer) -> Steps:
-    """The end of a turn ends a step too. Positions count the model's own tokens only."""
+    """Split a response of several turns into steps. A turn's end ends a step. Only the model's tokens count."""
     steps, start = Steps([], [], []), 0
     for reply, turn in transcript.turns():
         found = find_steps(tokenizer.pieces(turn))
@@ -78,7 +78,7 @@ class PrmInput:
     prompt: list[int]
     body: list[int]
     reads: list[int]
-    """Where in the body each step's score is read. Steps that did not fit have none."""
+    """The position in `body` at which each step's score is read."""
 
 
 def encode_steps(
@@ -89,7 +89,7 @@ def encode_steps(
     max_length: int,
     replies: Mapping[int, str] | None = None,
 ) -> PrmInput:
-    """Each step and then the separator, tokenised apart so that the score is always read at the same token."""
+    """Tokenise each step and its separator apart, so that a score is always read at the same token."""
     marker = tokenizer.encode(separator)
     body: list[int] = []
     reads = []

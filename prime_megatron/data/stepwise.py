@@ -46,7 +46,7 @@ class LabelledSolution:
 
     @property
     def first_error(self) -> int:
-        """From 0, or -1."""
+        """The index of the first wrong step, or -1 if there is none."""
         return next((index for index, label in enumerate(self.right_steps) if not label), -1)
 
 
@@ -60,7 +60,7 @@ def load_stepwise(files: Sequence[str], needs_labels: bool = True) -> "LabelledS
 
 
 class LabelledSolutions(Sequence[LabelledSolution]):
-    """Reads a solution when it is asked for. A row of raw PRM800K holds several."""
+    """The solutions of some files, each read when it is asked for. A row of raw PRM800K holds several."""
 
     def __init__(self, tables: list[StoredTable], names: list[str]) -> None:
         def numbers(column: str) -> np.ndarray:
@@ -185,7 +185,7 @@ def _conversation_column(row: Row) -> str | None:
 
 
 def accuracy_of(row: Row) -> float | None:
-    """Of the final answer, if the row says."""
+    """Return the accuracy of a solution's final answer, if its row gives one."""
     value = row.get("acc", row.get("final_answer_correct"))
     if isinstance(value, str):  # a CSV cell
         value = parse_json(value.lower())
@@ -204,7 +204,7 @@ def _up_to_error(label: Any, steps: int) -> list[bool]:
 
 
 def _rated_paths(prompt: str, rated_steps: list[Any]) -> Iterator[LabelledSolution]:
-    """Each rated candidate that was not chosen, behind the chosen steps before it; then the chosen path itself."""
+    """Yield a PRM800K row's solutions: each rejected candidate after the steps before it, then the chosen path."""
     steps: list[str] = []
     labels: list[bool] = []
     covered = 0  # how much of the chosen path the solutions so far hold

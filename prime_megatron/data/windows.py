@@ -48,7 +48,7 @@ def read_in_windows(encode: Callable[[range], PrmInput], step_count: int, max_le
 
 
 def _planned_steps(sizes: list[int], step: int, room: int) -> range:
-    """The steps for the window whose first own step is `step`, up to one more than seem to fit."""
+    """Choose the steps of the window whose first scored step is `step`, up to one more than seem to fit."""
     start, stop, used = step, step, 0
     while start > 0 and used + sizes[start - 1] <= min(room // 2, room - sizes[step]):
         start -= 1

@@ -31,7 +31,7 @@ _WORDS = {"+": "plus", "-": "minus", "*": "times"}
 
 
 def worked_solution(problem: WordProblem, rng: random.Random) -> tuple[list[str], list[bool]]:
-    """The steps and their labels."""
+    """Write a solution to a word problem, and return its steps and their labels."""
     plan = ["working"] * len(problem.calculations)
     if len(plan) == 1 and rng.random() < 0.2:
         plan = ["ending"]  # small models often give the bare answer
@@ -67,7 +67,7 @@ def _wrong(value: int, rng: random.Random) -> int:
 
 
 def _miscalculated(right: Calculation, problem: WordProblem, rng: random.Random) -> tuple[Calculation, int]:
-    """A wrong result, an operand that is not in the problem, or the wrong operation; never with the right result."""
+    """Spoil a calculation with a wrong result, operand or operation, so that it never gives the right result."""
     given = {number for step in problem.calculations for number in (step.left, step.right)}
     while True:
         kind = rng.choices(("result", "operand", "operation"), (5, 3, 2))[0]

@@ -17,7 +17,7 @@ from prime_megatron.models.tensors import Adapter, adapted_modules, adapter_spec
 from prime_megatron.support.files import replacing, sync
 
 ADAPTER_FOLDER = "adapter"
-"""Within the merged model's folder. Beside its config.json, transformers would apply the adapter a second time."""
+"""The adapter's own folder within the merged model's. Beside config.json, transformers would apply it twice."""
 
 
 def write_adapter(

@@ -54,7 +54,7 @@ def builtin_model(name: str) -> Path:
 
 
 def _write(folder: Path, tokens: list[str], pattern: str, config: dict[str, Any]) -> None:
-    """File by file, with the weights last: another process may be writing, or reading, the same bytes."""
+    """Write a built-in model, with its weights last, since another process may be writing or reading the same files."""
     import numpy as np
     from safetensors.numpy import save
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers

@@ -21,16 +21,16 @@ class Family:
     """A decoder with RMSNorm, rotary positions, grouped-query attention, and a SwiGLU MLP or many of them."""
 
     class_prefix: str
-    """Of its classes in transformers."""
+    """The start of the family's class names in transformers, as in `LlamaForCausalLM`."""
     defaults: HfConfig
-    """What it assumes when its config.json is silent."""
+    """The values that transformers assumes for keys that a config.json lacks."""
     # A bias is always there, never there, or there if this key of config.json says so.
     qkv_bias: bool | str = False
     attention_output_bias: bool | str = False
     mlp_bias: bool | str = False
     qk_norm: bool = False
     sliding_window: Callable[[HfConfig], int | None] = lambda _: None
-    """The window that is in force, if any."""
+    """Returns the sliding window that a config puts in force, if any."""
     experts: ExpertNames | None = None
 
 

@@ -54,7 +54,7 @@ class WeightReader:
         self._tensors = _model_tensors(folder, self.architecture, dtype)
         self.head = self._head(use, label_tokens)
         self.config_changes: dict[str, Any] = {}
-        """What a config.json has to say otherwise, to be true of these weights."""
+        """The entries of config.json that must change to describe these weights, in an export or a checkpoint."""
         if self.architecture.tied_embeddings and self.head == "language" and LM_HEAD in self:
             self._settle_tie()
         self.specs = tensor_specs(self.architecture, self.head)
@@ -85,7 +85,7 @@ class WeightReader:
         return "classifier"
 
     def _classes_from_value_head(self) -> None:
-        """The sigmoid of one output is the softmax of 0 and that output."""
+        """Read Skywork's one-output head as two classes: the sigmoid of x is the softmax of 0 and x."""
         for kind in ("weight", "bias"):
             if stored := self._tensors.pop(f"v_head.summary.{kind}", None):
                 right = stored.read(WHOLE)
@@ -99,7 +99,7 @@ class WeightReader:
         self._tensors["score.weight"] = StoredTensor.of(torch.cat(rows))
 
     def _settle_tie(self) -> None:
-        """As transformers does: a head that differs from the embedding stays, and a lone head serves as both."""
+        """Resolve a tied config whose files have a head: one that differs is untied, and a lone one serves as both."""
         head = self._tensors[LM_HEAD]
         embedding = self._tensors.setdefault(EMBEDDING, head)
         blocks = [(slice(start, start + 4096),) for start in range(0, head.shape[0], 4096)]
@@ -133,19 +133,19 @@ def _model_tensors(folder: Path, architecture: Architecture, dtype: torch.dtype)
 
 
 def score_head(folder: Path) -> str | None:
-    """The name of the first weight of the model's score head, or None for a language model."""
+    """Return the name of the first weight of the model's score head, or None for a language model."""
     check_weight_files(folder)
     tensors = _model_tensors(folder, Architecture.from_folder(folder), torch.float32)
     return next((name for name in _SCORE_HEADS if name in tensors), None)
 
 
 def dtype_name(dtype: torch.dtype | str) -> str:
-    """As `model.dtype` and Hugging Face's configs write it."""
+    """Return a dtype's name as `model.dtype` and Hugging Face's configs write it."""
     return str(dtype).removeprefix("torch.")
 
 
 def copy_small_files(source: Path, target: Path, head: Head, dtype: torch.dtype, changes: Mapping[str, Any]) -> None:
-    """The tokenizer, and the config with these changes."""
+    """Copy a model's tokenizer and chat templates, and write its config.json for this head, dtype and `changes`."""
     target.mkdir(parents=True, exist_ok=True)
     for path in {path for pattern in SMALL_FILES for path in source.glob(pattern) if path.is_file()}:
         copy = target / path.relative_to(source)

@@ -17,7 +17,7 @@ SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*", "special_t
 SMALL_FILES += ["vocab.json", "merges.txt", "chat_template.*", "additional_chat_templates/*"]
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_CONFIG = "base_config.json"
-"""In the folder of an adapter that a run wrote: its base's config.json, with the run's overrides."""
+"""The file in which an adapter that a run wrote keeps its base's config.json, with the run's overrides."""
 _BASE_LINK = "adapter_base"
 # The first that a model has is read.
 _WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
@@ -70,7 +70,7 @@ def _hub_model(name: str, weights: bool) -> Path:
 
 
 def _joined_with_base(adapter: Path, weights: bool, adapters: tuple[Path, ...]) -> Path:
-    """A tokenizer or a config in the adapter's folder takes the place of the base's."""
+    """Link an adapter's files and its base's into one folder. The adapter's own tokenizer or config wins."""
     name = read_adapter_config(adapter).get("base_model_name_or_path")
     if not name or not isinstance(name, str) or adapter.resolve() in adapters:
         raise UserError(f"{adapter / ADAPTER_CONFIG} must name another model in base_model_name_or_path")
@@ -93,14 +93,14 @@ def _joined_with_base(adapter: Path, weights: bool, adapters: tuple[Path, ...]) 
 
 
 def adapter_folders(folder: Path) -> list[Path]:
-    """The folders of the adapters that belong on a model's weights, in order. An adapter's base may have one too."""
+    """List the folders of the adapters to apply to a model's weights, in order. An adapter's base may have one too."""
     if not (folder / ADAPTER_CONFIG).is_file():
         return []
     return [*adapter_folders(folder / _BASE_LINK), folder]
 
 
 def adapter_weights(folder: Path) -> Path:
-    """The file that should hold the weights of the adapter in this folder."""
+    """Return the file that should hold the weights of the adapter in this folder."""
     paths = [folder / name for name in _ADAPTER_NAMES]
     return next((path for path in paths if path.is_file()), paths[0])
 
@@ -132,7 +132,7 @@ def offline() -> Iterator[None]:
 
 
 def why_not_fetched(absent: NotFetched) -> str:
-    """Asks the hub, without a download. Raises `UserError` if it answers that it has no such thing."""
+    """Ask the hub why something is absent, without a download. Raises `UserError` if the hub has no such thing."""
     import httpx
     from huggingface_hub import list_repo_files
     from huggingface_hub.errors import RepositoryNotFoundError
@@ -150,7 +150,7 @@ def why_not_fetched(absent: NotFetched) -> str:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files of weights that the folder should hold, without those of an adapter."""
+    """List the files of weights that the folder should hold, without those of an adapter."""
     for name in _WEIGHT_NAMES:
         if (index := folder / f"{name}.index.json").is_file():
             try:

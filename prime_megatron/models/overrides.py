@@ -31,14 +31,14 @@ def overridden_config(config: dict[str, Any], overrides: Mapping[str, Any]) -> d
 
 
 def overridden_folder(folder: Path, overrides: Mapping[str, Any]) -> Path:
-    """The model's folder, or one that links to its files and has the overridden config."""
+    """Return the model's folder, or with overrides one that links to its files and has the changed config.json."""
     if not overrides or (config := overridden_config(own := read_model_config(folder), overrides)) == own:
         return folder
     return linked_folder(folder.absolute().name, {path.name: path for path in folder.iterdir()}, config)
 
 
 def _overridden_rope(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A new type of scaling replaces the model's, and keeps its theta. Keys without a type change the model's."""
+    """Merge overrides into the RoPE settings. A new type of scaling replaces the model's, and keeps its theta."""
     rope = rope_settings(config)
     for key in (key for key in _ROPE_KEYS if key in overrides):
         given = {key: overrides[key]} if key == "rope_theta" else overrides[key] or {"rope_type": "default"}

@@ -95,7 +95,7 @@ def _read_merged(
     dtype: torch.dtype,
     block: Block,
 ) -> Tensor:
-    """`norms` are DoRA's, one for each row."""
+    """Read a block of a weight with its LoRA update added. Under DoRA each row is then scaled to its `norms`."""
     rows, columns = block[0], block[1] if len(block) > 1 else slice(None)
     # In float64, a block's values do not depend on how the tensor is split.
     update = (b.read((rows,)).double() @ a.read(WHOLE).double()).float().mul_(scale)

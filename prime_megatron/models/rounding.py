@@ -20,7 +20,7 @@ def row_noise(name: str, rows: int) -> Tensor:
 
 
 def column_noise(columns: int) -> Tensor:
-    """Draw the same for each column. All tensors share these, since their rows' bits differ."""
+    """Draw 16 random bits for each column. All tensors share these, since their rows' bits differ."""
     return row_noise("columns", columns)
 
 

@@ -52,7 +52,7 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
 
 
 def _open_bin(path: Path) -> dict[str, StoredTensor]:
-    """`weights_only` keeps the file from running code."""
+    """Open a PyTorch .bin file with `weights_only`, which keeps it from running code."""
     try:
         state = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
     except pickle.UnpicklingError as error:

@@ -37,7 +37,7 @@ class Adapter:
     rank: int
     alpha: float
     base: str
-    """A name on the hub, or an absolute path."""
+    """The base model's name on the hub, or its absolute path."""
 
     @property
     def scale(self) -> float:
@@ -51,13 +51,13 @@ class LayerModule(NamedTuple):
     """The weights' shapes, by Hugging Face's module names."""
     split: int | None = None
     bias: bool | None = None
-    """None for a norm or a router."""
+    """Whether a linear has a bias. It is None for a norm or a router."""
     experts: int = 0
-    """So many experts have equally many of the parts each, in order."""
+    """The number of experts among which `parts` are divided equally, in order. It is 0 for a dense module."""
 
 
 def layer_modules(model: Architecture) -> dict[str, LayerModule]:
-    """A layer, by Megatron's names. Loading, sharding, checkpoints, the embedded engine and `plan` all follow this."""
+    """Describe a layer by Megatron's names, for loading, sharding, checkpoints, the embedded engine and `plan`."""
     hidden = model.hidden_size
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
     qkv = {f"self_attn.{name}_proj": (size, hidden) for name, size in {"q": queries, "k": keys, "v": keys}.items()}
@@ -91,13 +91,13 @@ def _mlp_modules(model: Architecture) -> dict[str, LayerModule]:
 
 
 def adapted_modules(model: Architecture) -> dict[str, LayerModule]:
-    """Those that LoRA adapts: every projection, but for the experts'."""
+    """Return the modules that LoRA adapts: every projection except those of experts."""
     modules = layer_modules(model).items()
     return {name: module for name, module in modules if module.split is not None and not module.experts}
 
 
 def adapter_specs(model: Architecture, rank: int) -> list[TensorSpec]:
-    """Of LoRA's factors, under PEFT's names less their prefix. The one on a projection's split side is split."""
+    """Describe LoRA's factors under PEFT's names, without their prefix. A factor is split where its projection is."""
     specs = []
     for layer, module in product(range(model.layers), adapted_modules(model).values()):
         for name, (outputs, inputs) in module.parts.items():
@@ -130,7 +130,7 @@ def tensor_specs(model: Architecture, head: Head = "language") -> list[TensorSpe
 
 
 def buckets(specs: Sequence[TensorSpec]) -> Iterator[list[TensorSpec]]:
-    """Runs of tensors that travel together. None is larger than the largest tensor, which has to fit anyway."""
+    """Group consecutive tensors to be sent together. No group is larger than the largest tensor."""
     capacity, size = max(spec.size for spec in specs), 0
     bucket: list[TensorSpec] = []
     for spec in specs:

@@ -19,11 +19,11 @@ class ScoredSolution:
     source: str
     problem: Hashable
     scores: list[float | None]
-    """None for a step that is too long to be read, which takes no part in any figure."""
+    """Each step's score, or None for a step that is too long to be read, which takes no part in any figure."""
     chances: list[float]
     """The scores that exist, as probabilities that the steps are right."""
     first_error: int | None
-    """From 0; -1 if there is none; None without labels."""
+    """The index of the first wrong step. It is -1 if all are right, and None without labels."""
     acc: float | None = None
     answer: str | None = None
 
@@ -31,12 +31,12 @@ class ScoredSolution:
         return next((index for index, score in enumerate(self.scores) if score is not None and score <= threshold), -1)
 
     def labelled_scores(self) -> tuple[list[float], list[float]]:
-        """The scores of the steps before the first wrong one, and that one's score."""
+        """Return the scores of the steps before the first wrong one, and that one's score."""
         end = len(self.scores) if self.first_error is None or self.first_error < 0 else self.first_error
         return _present(self.scores[:end]), _present(self.scores[end : end + 1])
 
     def miss(self, threshold: float) -> float:
-        """How far its worst score is on the wrong side: by the step labels, or else by the final answer."""
+        """Measure how far the worst score is on the wrong side, by the step labels or else by the final answer."""
         if self.first_error is None:
             if self.acc is None or not self.chances:
                 return 0.0
@@ -50,7 +50,7 @@ def _present(scores: Iterable[float | None]) -> list[float]:
 
 
 def first_error_figures(pairs: Iterable[tuple[int, int]]) -> dict[str, Any]:
-    """From (label, prediction) pairs. ProcessBench's F1 is the harmonic mean of the two accuracies that exist."""
+    """Compute ProcessBench's F1, with its two accuracies and their counts, from (label, prediction) pairs."""
     hits: dict[bool, list[bool]] = {True: [], False: []}
     for label, predicted in pairs:
         hits[label >= 0].append(label == predicted)
@@ -65,14 +65,14 @@ def first_error_figures(pairs: Iterable[tuple[int, int]]) -> dict[str, Any]:
 
 
 def auc(right: Sequence[float], wrong: Sequence[float]) -> float | None:
-    """The chance that a right step scores above a wrong one."""
+    """Compute the chance that a right step scores above a wrong one."""
     wrong = sorted(wrong)
     above = sum(bisect_left(wrong, score) + bisect_right(wrong, score) for score in right)
     return above / (2 * len(right) * len(wrong)) if right and wrong else None
 
 
 def summarise_scores(solutions: Sequence[ScoredSolution], threshold: float) -> dict[str, dict[str, Any]]:
-    """By source. With several, `all` has the plain mean of each figure, as the benchmarks' headlines do."""
+    """Compute each source's figures. With several sources, `all` has their plain means, as benchmarks report them."""
     by_source = defaultdict(list)
     for each in solutions:
         by_source[f"{ALL} (source)" if each.source == ALL else each.source].append(each)
@@ -113,7 +113,7 @@ def _figures(solutions: Sequence[ScoredSolution], threshold: float) -> dict[str,
 
 
 def _best_of(group: Sequence[ScoredSolution]) -> dict[str, float]:
-    """The accuracy of each way to choose one solution. A tie is worth a draw by lot."""
+    """Compute the accuracy of each rule for choosing one of a problem's solutions. A tie is a draw by lot."""
 
     def top(candidates: Iterable[tuple[float, float]]) -> float:
         ranked = sorted(candidates, reverse=True)

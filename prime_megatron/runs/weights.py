@@ -44,7 +44,7 @@ def read_weights(
 
 
 def read_stored(folder: Path, specs: list[TensorSpec]) -> Iterator[tuple[str, Tensor]]:
-    """A bucket at a time, in a single process."""
+    """Read a checkpoint's tensors in a single process, a bucket at a time."""
     for bucket in buckets(specs):
         wanted = {spec.name: torch.empty(spec.shape) for spec in bucket}
         with reading(folder / "weights"):

@@ -31,7 +31,7 @@ _LABELS = {
 
 
 def describe_figures(figures: Mapping[str, Any]) -> dict[str, str]:
-    """Each figure as text, by its label. The F1's two accuracies say how many solutions they rest on."""
+    """Format each figure, by its label. The F1's two accuracies say how many solutions they rest on."""
     formats = {"solutions": "{:,}", "n": "{}", "step_auc": "{:.3f}"}
     described = {}
     for name in (name for name in _LABELS if name in figures):
