@@ -9,14 +9,18 @@ import math
 import random
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 from statistics import fmean
 from types import ModuleType, SimpleNamespace
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -29,7 +33,7 @@ from prime_megatron.rewards.task import Grade
 from prime_megatron.rollout import sampler
 from prime_megatron.rollout.engines.interface import Sampling
 from prime_megatron.rollout.engines.vllm import engine
-from prime_megatron.rollout.window import Quota
+from prime_megatron.rollout.window import Window
 
 BASELINE = "c21ff4e"
 SIGMA, PASS_RATE, PROMPT_TOKENS = 1.0, 0.5, 150
@@ -67,6 +71,8 @@ class Scenario:
 class Version:
     sampler: ModuleType
     engine: ModuleType
+    sample: Callable[..., list[Any]]
+    """Calls a sampler of this version, given the window's sizes, the filter, and the other options."""
 
 
 @dataclass(frozen=True)
@@ -79,19 +85,33 @@ class Result:
     """The positions of the groups that the step would train on."""
 
 
-CURRENT = Version(sampler, engine)
+def _sample_now(own: sampler.Sampler, sizes: tuple[int, int], filter: Callable, **options: Any) -> list[Any]:
+    return own.sample(Window(*sizes), sampler.SampleOptions(filter=filter, **options))
 
 
-def version_at(commit: str) -> Version:
-    """The commit's sampler and vLLM engine. What they import is today's."""
-    modules = []
-    for path in ("rollout/sampler.py", "rollout/engines/vllm/engine.py"):
-        command = ["git", "show", f"{commit}:prime_megatron/{path}"]
-        source = subprocess.run(command, cwd=Path(__file__).parent, stdout=subprocess.PIPE, check=True).stdout
-        module = sys.modules[f"{commit}/{path}"] = ModuleType(f"{commit}/{path}")
-        exec(compile(source, path, "exec"), vars(module))
-        modules.append(module)
-    return Version(*modules)
+CURRENT = Version(sampler, engine, _sample_now)
+
+
+def load_baseline() -> Version:
+    """Import the sampler and the vLLM engine of the earlier commit, beside today's."""
+
+    def take_package() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "prime_megatron"}
+
+    command = ["git", "archive", BASELINE, "prime_megatron"]
+    archive = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True).stdout
+    todays = take_package()
+    with tempfile.TemporaryDirectory() as folder, patch.object(sys, "path", [folder, *sys.path]):
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        old_sampler = import_module("prime_megatron.rollout.sampler")
+        old_engine = import_module("prime_megatron.rollout.engines.vllm.engine")
+    take_package()
+    sys.modules.update(todays)
+
+    def sample(own: Any, sizes: tuple[int, int], filter: Callable, **options: Any) -> list[Any]:
+        return own.sample(old_sampler.SamplingJob(quota=old_sampler.Quota(*sizes), judge=filter, **options))
+
+    return Version(old_sampler, old_engine, sample)
 
 
 def simulate(version: Version, scenario: Scenario) -> Result:
@@ -116,8 +136,8 @@ def simulate(version: Version, scenario: Scenario) -> Result:
         own = version.engine.VllmEngine(Path(), shape, rollout, dtype=torch.bfloat16, max_length=0, seed=0)
         grader = SimpleNamespace(submit=lambda prompt, *_: prompt.grade)
         tokenizer = SimpleNamespace(decode=lambda *_: "", stop_ids=frozenset())
-        draws = version.sampler.Sampler(own, grader, tokenizer, Heartbeat(), lambda: False).sample(_job(scenario))
-        return [draw.position for draw in draws if draw.verdict == "passed"]
+        groups = _sample(version, version.sampler.Sampler(own, grader, tokenizer, Heartbeat(), lambda: False), scenario)
+        return [group.position for group in groups if group.verdict == "passed"]
 
     ranks = SimpleNamespace(get_rank=lambda: cluster.replica, get_world_size=lambda: cluster.replicas)
     stand_ins = {
@@ -144,22 +164,23 @@ def simulate(version: Version, scenario: Scenario) -> Result:
     )
 
 
-def _job(scenario: Scenario) -> sampler.SamplingJob:
+def _sample(version: Version, own: sampler.Sampler, scenario: Scenario) -> list[Any]:
     """Whether a group passes the filter is drawn for its prompt, and grading takes no time."""
     config, chance, token_ids = scenario.config, random.Random(scenario.seed), [0] * PROMPT_TOKENS
     wanted, grades = config.data.prompts_per_step, [Future[Grade]() for _ in range(2)]
     for acc, grade in enumerate(grades):
         grade.set_result(Grade(acc, acc, "graded"))
-    return sampler.SamplingJob(
+    return version.sample(
+        own,
+        (wanted, config.algorithm.max_prompts_drawn(wanted)),
+        lambda group: "passed" if group.grades[0].acc else "all_wrong",
         prompts=(
             (at, SimpleNamespace(token_ids=token_ids, text="", grade=grades[chance.random() < PASS_RATE]))
             for at in count()
         ),
-        quota=Quota(wanted, config.algorithm.max_prompts_drawn(wanted)),
         n=config.rollout.n,
         sampling=Sampling(config.data.max_response_length, frozenset()),
         seed=str(scenario.seed),
-        judge=lambda outcome: "passed" if outcome.grades[0].acc else "all_wrong",
         look_ahead=partial(config.rollout.look_ahead, prompts_per_step=wanted, on_gpu=True),
     )
 
@@ -186,14 +207,13 @@ def compare(baseline: Version, scenario: Scenario, seeds: range) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="of the preset, for both versions")
-    parser.add_argument("--baseline", default=BASELINE)
     parser.add_argument("--medians", type=float, nargs="+", default=[3000])
     parser.add_argument("--spreads", type=float, nargs="+", default=[0.05])
     parser.add_argument("--seeds", type=int, nargs=2, default=[1, 5], metavar=("FIRST", "LAST"))
     arguments = parser.parse_args()
-    preset, earlier = load_config("dapo_32b", arguments.overrides), version_at(arguments.baseline)
+    preset, earlier = load_config("dapo_32b", arguments.overrides), load_baseline()
     engines = preset.cluster.nodes * preset.cluster.gpus_per_node // _GPUS
-    print(f"Simulated: {engines} engines that cache {CACHE_TOKENS:,} tokens each, from {arguments.baseline} to now.")
+    print(f"Simulated: {engines} engines that cache {CACHE_TOKENS:,} tokens each, from {BASELINE} to now.")
     for median in arguments.medians:
         for spread in arguments.spreads:
             compare(

@@ -10,9 +10,10 @@ import math
 import random
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 from itertools import count, product
 from statistics import fmean
 from types import SimpleNamespace
@@ -31,9 +32,9 @@ from prime_megatron.rewards.task import Grade
 from prime_megatron.rollout.engines.embedded.batch import DecodeBatch, DecodeRow
 from prime_megatron.rollout.engines.interface import CacheUse, Request, Response, Sampling
 from prime_megatron.rollout.engines.vllm.engine import STEPS_PER_ADVANCE
-from prime_megatron.rollout.groups import Draw, Outcome, Verdict
-from prime_megatron.rollout.sampler import Sampler, SamplingJob, window_of
-from prime_megatron.rollout.window import Quota
+from prime_megatron.rollout.groups import Group, Verdict
+from prime_megatron.rollout.sampler import SampleOptions, Sampler
+from prime_megatron.rollout.window import Window
 
 SIGMA, STALENESS, WARM_UP_STEPS = 1.0, 2, 3
 WORKLOAD, MEDIAN_TOKENS, SLOTS = Workload(prompts=4, n=4, sentences=1, response_tokens=512), 64, 12
@@ -154,7 +155,9 @@ class CountingEngine:
         return [Response(ids, [0.0] * len(ids), False, not left) for ids, (_, left) in zip(done, rows, strict=True)]
 
 
-def run_sampler(engine: CountingEngine, quota: Quota, n: int, limit: int, look_ahead: int, steps: int) -> np.ndarray:
+def run_sampler(
+    engine: CountingEngine, new_window: Callable[[], Window], n: int, limit: int, look_ahead: int, steps: int
+) -> np.ndarray:
     """For each step: decoding steps, generated tokens, and the tokens of the groups that it used up."""
     graded: Future[Grade] = Future()
     graded.set_result(Grade(0, 0, "graded"))
@@ -164,21 +167,24 @@ def run_sampler(engine: CountingEngine, quota: Quota, n: int, limit: int, look_a
     )
     sampler, chance = Sampler(engine, grader, tokenizer, Heartbeat(), lambda: False), random.Random(0)
 
-    def judge(_: Outcome) -> Verdict:
-        return "passed" if quota.limit == quota.wanted or chance.random() < PASS_RATE else "all_wrong"
+    has_filter = new_window().max_groups > new_window().groups_per_step
 
-    carried: list[Draw] = []
+    def judge(_: Group) -> Verdict:
+        return "passed" if not has_filter or chance.random() < PASS_RATE else "all_wrong"
+
+    carried: list[Group] = []
     position, figures = 0, []
     for step in range(steps):
         engine.clock = engine.tokens = 0
         prompts = ((at, SimpleNamespace(token_ids=[], text="")) for at in count(position))
-        job = SamplingJob(
-            prompts, quota, n, Sampling(limit, frozenset()), "", step, carried, judge, look_ahead=lambda _: look_ahead
+        options = SampleOptions(
+            prompts, n, Sampling(limit, frozenset()), "", step, carried, judge, look_ahead=lambda _: look_ahead
         )
-        draws = sampler.sample(job)
-        position, taken = max(position, draws[-1].position + 1), set(window_of(draws, quota, step).taken())
-        carried = [draw for at, draw in enumerate(draws) if at not in taken]
-        figures.append((engine.clock, engine.tokens, sum(int(draws[at].tokens.ids.sum()) for at in taken)))
+        groups, window = sampler.sample(new_window(), options), new_window()
+        window.add_groups(groups, step)
+        position, taken = max(position, groups[-1].position + 1), set(window.taken())
+        carried = [group for at, group in enumerate(groups) if at not in taken]
+        figures.append((engine.clock, engine.tokens, sum(int(groups[at].tokens.ids.sum()) for at in taken)))
     return np.array(figures)
 
 
@@ -193,10 +199,10 @@ def simulated(steps: int = 9) -> None:
         mean = fmean(length_of(seed, MEDIAN_SHARE * limit, limit) for seed in range(1000))
         fitting = int(engine_memory(_gpu_job(config, gpus, "h100")).cached_tokens / mean)
         slots, results = gpus // rollout.tensor_parallel * min(fitting, rollout.max_sequences), []
-        for slack in (0, STALENESS):
-            quota = Quota(wanted, config.algorithm.max_prompts_drawn(wanted), slack)
+        for staleness in (0, STALENESS):
+            new_window = partial(Window, wanted, config.algorithm.max_prompts_drawn(wanted), staleness)
             engine, ahead = CountingEngine(slots, MEDIAN_SHARE * limit), rollout.look_ahead(wanted, wanted, on_gpu=True)
-            figures = run_sampler(engine, quota, rollout.n, limit, ahead, WARM_UP_STEPS + steps)
+            figures = run_sampler(engine, new_window, rollout.n, limit, ahead, WARM_UP_STEPS + steps)
             clock, _, used = figures[WARM_UP_STEPS:].sum(axis=0)
             results.append(used / clock / slots)
         print(
@@ -209,7 +215,7 @@ def simulated(steps: int = 9) -> None:
 def scheduling() -> None:
     for prompts in (2_560, 25_600):
         started = time.perf_counter()
-        run_sampler(CountingEngine(64, 40), Quota(prompts, prompts), 1, 256, 0, 1)
+        run_sampler(CountingEngine(64, 40), partial(Window, prompts, prompts), 1, 256, 0, 1)
         print(f"{prompts:,} prompts: {time.perf_counter() - started:.2f} s in the sampler and the counting engine")
 
 

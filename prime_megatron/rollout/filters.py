@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from prime_megatron.errors import UserError
-from prime_megatron.rollout.groups import Outcome, Verdict, accuracies
+from prime_megatron.rollout.groups import Group, Verdict, accuracies
 from prime_megatron.settings.algorithm import AlgorithmConfig
 from prime_megatron.settings.hooks import ARGUMENTS, load_hook
 from prime_megatron.support.user_code import NamedCall
@@ -32,18 +32,18 @@ class Filter:
             self._keep = load_hook(key, config.filter)
         self.needs_accuracy = self._name != "mixed" and "acc" in self._keep.names
 
-    def __call__(self, outcome: Outcome) -> Verdict:
+    def __call__(self, group: Group) -> Verdict:
         """Whether the group passes, or else the reason that the metrics count it under."""
-        acc = accuracies(outcome.grades)
+        acc = accuracies(group.grades)
         if self.needs_accuracy and acc.isnan().any():
             return "passed"  # so that sampling ends, and the trainer refuses the grades on every rank
-        if self._name in ("accuracy", "mixed") and all(grade.status == "no_ground_truth" for grade in outcome.grades):
+        if self._name in ("accuracy", "mixed") and all(grade.status == "no_ground_truth" for grade in group.grades):
             return "passed"
         given = {
             "acc": acc.clone(),
-            "scores": torch.tensor(outcome.scores, dtype=torch.float64),
-            "lengths": torch.tensor(outcome.lengths),
-            "truncated": torch.tensor(outcome.truncated),
+            "scores": torch.tensor(group.scores, dtype=torch.float64),
+            "lengths": torch.tensor(group.lengths),
+            "truncated": torch.tensor(group.truncated),
         }
         keep = self._keep(given)
         if getattr(keep, "shape", ()) != () or keep not in (False, True):

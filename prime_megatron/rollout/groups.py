@@ -1,11 +1,11 @@
-"""Graded groups, the filter's verdict on them, and what a step makes of them."""
+"""A group of responses, and the batch and the metrics that a step makes of graded groups."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,35 +17,52 @@ from prime_megatron.rewards.failures import check_grades
 from prime_megatron.rewards.shaping import overlong_penalty
 from prime_megatron.rewards.task import Grade
 from prime_megatron.rollout.engines.interface import Response
-from prime_megatron.rollout.tokens import Tokens
+from prime_megatron.rollout.tokens import ResponseArrays
 from prime_megatron.settings.algorithm import AlgorithmConfig
 from prime_megatron.settings.reward import OverlongBufferConfig
 
 Verdict = Literal["passed", "all_wrong", "all_right", "truncated", "out_of_bounds"]
 VERDICTS: tuple[Verdict, ...] = ("passed", "all_wrong", "all_right", "truncated", "out_of_bounds")
+_SUMMARY_FIELDS = ("grades", "lengths", "truncated", "replies", "reply_tokens", "environment_failures")
 _TAKEN_NAMES = ("process", "timeouts", "errors", "overlong_penalty")
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What every rank learns of a group while its tokens stay where they were generated."""
+class Group:
+    """A prompt and its responses, at any stage: not begun, under way, finished or graded."""
 
-    grades: list[Grade]
-    lengths: list[int]
-    """With the environment's replies."""
-    truncated: list[bool]
-    # Of the whole group:
+    position: int
+    """The prompt's position in the stream."""
+    prompt: Prompt
+    tokens: ResponseArrays | None = None
+    """The responses so far. None before the first token, and for a filtered group that nothing will read."""
+    verdict: Verdict | None = None
+    """Whether the group passed the filter, or why not. None until it is graded, which also sets the fields below."""
+    grades: list[Grade] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    """Each response's number of tokens, including the environment's."""
+    truncated: list[bool] = field(default_factory=list)
+    # Counted over the whole group:
     replies: int = 0
     reply_tokens: int = 0
     environment_failures: int = 0
 
-    @classmethod
-    def of(cls, responses: Sequence[Response], grades: list[Grade]) -> "Outcome":
+    def with_grades(self, responses: Sequence[Response], grades: list[Grade]) -> "Group":
+        """Return the group with the grades and the sizes of its finished responses, ready for the filter."""
         replies = [end - start for each in responses for start, end in each.turns.replies]
-        lengths, truncated = [len(each.token_ids) for each in responses], [each.truncated for each in responses]
-        return cls(
-            grades, lengths, truncated, len(replies), sum(replies), sum(bool(r.turns.failure) for r in responses)
+        return replace(
+            self,
+            grades=grades,
+            lengths=[len(each.token_ids) for each in responses],
+            truncated=[each.truncated for each in responses],
+            replies=len(replies),
+            reply_tokens=sum(replies),
+            environment_failures=sum(bool(each.turns.failure) for each in responses),
         )
+
+    def summary(self) -> dict[str, Any]:
+        """Return the fields that `with_grades` sets, which every rank learns while the tokens stay where they are."""
+        return {name: getattr(self, name) for name in _SUMMARY_FIELDS}
 
     @property
     def scores(self) -> list[float]:
@@ -53,51 +70,22 @@ class Outcome:
         lowest = min(grade.score for grade in self.grades)
         return [lowest if grade.error and grade.acc == 0 else grade.score for grade in self.grades]
 
-
-@dataclass(frozen=True)
-class Group:
-    position: int
-    """Of its prompt, in the stream."""
-    prompt: Prompt
-    outcome: Outcome
-    verdict: Verdict
-    tokens: Tokens | None = None
-    """None if nothing will read them."""
-
     def responses(self) -> list[Response]:
         assert self.tokens
         return self.tokens.responses()
 
-
-@dataclass(frozen=True)
-class Draw:
-    """A group at any stage: not begun, under way, finished or graded."""
-
-    position: int
-    prompt: Prompt
-    outcome: Outcome | None = None
-    verdict: Verdict | None = None
-    tokens: Tokens | None = None
-
-    @property
-    def group(self) -> Group:
-        assert self.outcome and self.verdict
-        return Group(self.position, self.prompt, self.outcome, self.verdict, self.tokens)
-
     def age(self, version: int) -> int:
-        """Of its oldest token, in steps."""
+        """Return by how many steps the group's oldest token lags this version of the policy."""
         return version - min(self.tokens.lengths_after) if self.tokens else 0
 
 
-def graded_groups(draws: Iterable[Draw]) -> list[Group]:
-    """Stops the run if their grades say nothing about the responses."""
-    groups = [draw.group for draw in draws]
-    check_grades([group.outcome.grades for group in groups])
-    return groups
+def check_groups(groups: Iterable[Group]) -> None:
+    """Stop the run if the groups' grades say nothing about their responses."""
+    check_grades([group.grades for group in groups])
 
 
 def grades_of(groups: Sequence[Group]) -> list[Grade]:
-    return [grade for group in groups for grade in group.outcome.grades]
+    return [grade for group in groups for grade in group.grades]
 
 
 def accuracies(grades: Sequence[Grade]) -> Tensor:
@@ -107,25 +95,23 @@ def accuracies(grades: Sequence[Grade]) -> Tensor:
 
 def build_batch(groups: Sequence[Group], step: int, buffer: OverlongBufferConfig, limit: int) -> Batch:
     grades, tokens = grades_of(groups), [group.tokens for group in groups if group.tokens]
-    lengths = [length for group in groups for length in group.outcome.lengths]
+    lengths = [length for group in groups for length in group.lengths]
     experts = [each.experts for each in tokens if each.experts is not None]
     batch = Batch(
         prompts=[group.prompt for group in groups],
-        n=len(groups[0].outcome.grades),
+        n=len(groups[0].grades),
         lengths=torch.tensor(lengths),
-        truncated=torch.tensor([truncated for group in groups for truncated in group.outcome.truncated]),
+        truncated=torch.tensor([truncated for group in groups for truncated in group.truncated]),
         acc=accuracies(grades).float(),
-        scores=torch.tensor([score for group in groups for score in group.outcome.scores], dtype=torch.float32),
+        scores=torch.tensor([score for group in groups for score in group.scores], dtype=torch.float32),
         penalties=torch.tensor([overlong_penalty(length, limit, buffer) for length in lengths], dtype=torch.float32),
         tokens=torch.from_numpy(np.concatenate([each.ids for each in tokens])),
         rollout_log_probs=torch.from_numpy(np.concatenate([each.log_probs for each in tokens])),
         ages=torch.from_numpy(np.concatenate([(step - each.versions).astype(np.uint8) for each in tokens])),
         experts=torch.from_numpy(np.concatenate(experts)) if experts else None,
-        out_of_bounds=torch.tensor(
-            [group.verdict == "out_of_bounds" for group in groups for _ in group.outcome.grades]
-        ),
+        out_of_bounds=torch.tensor([group.verdict == "out_of_bounds" for group in groups for _ in group.grades]),
     )
-    if not any(group.outcome.replies for group in groups):
+    if not any(group.replies for group in groups):
         return batch
     return batch.without_replies([transcript for each in tokens for transcript in each.transcripts()])
 
@@ -141,10 +127,10 @@ def score_metrics(prefix: str, groups: Sequence[Group]) -> dict[str, float]:
 
 
 def _mean_by_source(name: str, groups: Sequence[Group], read: Callable[[Grade], float | None]) -> dict[str, float]:
-    """Responses without a ground truth take no part."""
+    """Average a figure of the grades, overall and for each source, over the responses that have a ground truth."""
     by_name: dict[str, list] = defaultdict(list, {name: []})
     for group in groups:
-        for grade in group.outcome.grades:
+        for grade in group.grades:
             if grade.status != "no_ground_truth":
                 by_name[name].append(read(grade))
                 by_name[f"{name}/{group.prompt.data_source}"].append(read(grade))
@@ -155,7 +141,7 @@ def component_metrics(prefix: str, groups: Sequence[Group]) -> dict[str, float]:
     """The reward function's further numbers, overall and for each source, over the responses that have them."""
     values = defaultdict(list)
     for group in groups:
-        for key, value in (item for grade in group.outcome.grades for item in grade.components.items()):
+        for key, value in (item for grade in group.grades for item in grade.components.items()):
             name = f"{prefix}/{'own_' * (key in _TAKEN_NAMES)}{key.replace('/', '_')}"
             values[name].append(value)
             values[f"{name}/{group.prompt.data_source}"].append(value)
@@ -163,9 +149,9 @@ def component_metrics(prefix: str, groups: Sequence[Group]) -> dict[str, float]:
 
 
 def rollout_metrics(groups: Sequence[Group], algorithm: AlgorithmConfig, limit: int) -> dict[str, float]:
-    """Over every group up to the cut, filtered ones included."""
+    """Compute the metrics of all groups that a step used up, including those that failed the filter."""
     grades = grades_of(groups)
-    lengths = [length for group in groups for length in group.outcome.lengths]
+    lengths = [length for group in groups for length in group.lengths]
     verdicts = Counter(group.verdict for group in groups)
     metrics = accuracy_metrics("reward", groups) | component_metrics("reward", groups)
     metrics |= {
@@ -173,9 +159,9 @@ def rollout_metrics(groups: Sequence[Group], algorithm: AlgorithmConfig, limit: 
         "reward/timeouts": sum(grade.status == "timeout" for grade in grades),
         "reward/errors": sum(grade.status == "error" for grade in grades),
         "rollout/responses": len(lengths),
-        "rollout/tokens": sum(lengths) - sum(group.outcome.reply_tokens for group in groups),
+        "rollout/tokens": sum(lengths) - sum(group.reply_tokens for group in groups),
         "rollout/response_length": fmean(lengths),
-        "rollout/truncated_fraction": fmean(truncated for group in groups for truncated in group.outcome.truncated),
+        "rollout/truncated_fraction": fmean(truncated for group in groups for truncated in group.truncated),
     }
     if algorithm.filter != "none":
         metrics |= {"filter/drawn": len(groups)} | {f"filter/{verdict}": verdicts[verdict] for verdict in VERDICTS}
@@ -185,18 +171,18 @@ def rollout_metrics(groups: Sequence[Group], algorithm: AlgorithmConfig, limit: 
 
 
 def turn_metrics(prefix: str, groups: Sequence[Group]) -> dict[str, float]:
-    responses = sum(len(group.outcome.grades) for group in groups)
+    responses = sum(len(group.grades) for group in groups)
     return {
-        f"{prefix}/turns": 1 + sum(group.outcome.replies for group in groups) / responses,
-        f"{prefix}/reply_tokens": sum(group.outcome.reply_tokens for group in groups) / responses,
-        f"{prefix}/environment_failures": sum(group.outcome.environment_failures for group in groups),
+        f"{prefix}/turns": 1 + sum(group.replies for group in groups) / responses,
+        f"{prefix}/reply_tokens": sum(group.reply_tokens for group in groups) / responses,
+        f"{prefix}/environment_failures": sum(group.environment_failures for group in groups),
     }
 
 
 def describe_failures(groups: Sequence[Group]) -> str:
     verdicts = Counter(group.verdict for group in groups)
     counts = ", ".join(f"{verdicts[verdict]} {verdict.replace('_', ' ')}" for verdict in VERDICTS[1:])
-    truncated = fmean(truncated for group in groups for truncated in group.outcome.truncated)
+    truncated = fmean(truncated for group in groups for truncated in group.truncated)
     return (
         f"{verdicts['passed']} of {len(groups)} groups passed the filter ({counts}; "
         f"{truncated:.0%} of the responses hit data.max_response_length)"

@@ -15,8 +15,8 @@ from prime_megatron.rollout.experts import Growth, collect_experts
 
 
 @dataclass(frozen=True)
-class Tokens:
-    """A group's responses so far, one after another."""
+class ResponseArrays:
+    """A group's responses so far, one after another in flat arrays, which take far less memory than lists."""
 
     ids: np.ndarray
     log_probs: np.ndarray
@@ -27,7 +27,7 @@ class Tokens:
     experts: np.ndarray | None = None
     """[tokens, layers * experts per token], as a `Response` has them, on rank 0. Elsewhere [tokens, 0]."""
     turns: list[Turns] | None = None
-    """None if no environment has had a part in them."""
+    """Where each response stands with its environment. None if no environment has had a part in them."""
 
     @property
     def lengths(self) -> list[int]:
@@ -35,7 +35,7 @@ class Tokens:
 
     @property
     def versions(self) -> np.ndarray:
-        """For each token."""
+        """The version of the policy that generated each token."""
         counts = np.diff(list(self.lengths_after.values()), axis=0, prepend=0)  # [versions, responses]
         return np.tile(np.array(list(self.lengths_after), np.int32), len(self.lengths)).repeat(counts.T.flatten())
 
@@ -54,9 +54,9 @@ class Tokens:
 
 
 def share_tokens(
-    own: Mapping[int, Sequence[Response]], version: int, earlier: Mapping[int, Tokens] | None = None
-) -> dict[int, Tokens]:
-    """Every rank's groups, on every rank. `version` generated what they have beyond their `earlier` tokens."""
+    own: Mapping[int, Sequence[Response]], version: int, earlier: Mapping[int, ResponseArrays] | None = None
+) -> dict[int, ResponseArrays]:
+    """Give every rank all ranks' groups. `version` generated what they have beyond their `earlier` tokens."""
     earlier = earlier or {}
     shapes = {at: [(len(each.token_ids), each.truncated, each.finished, each.turns) for each in own[at]] for at in own}
     widths = [len(each.experts) // len(each.token_ids) for group in own.values() for each in group if each.token_ids]
@@ -75,7 +75,7 @@ def share_tokens(
             lengths_after = {version: lengths}
             growths[key] = Growth(rank, [0] * len(lengths), lengths, None)
         states = turns if any(map(any, turns)) else None
-        shared[key] = Tokens(ids, log_probs, truncated, finished, lengths_after, None, states)
+        shared[key] = ResponseArrays(ids, log_probs, truncated, finished, lengths_after, None, states)
         if key in own:
             ids[:] = np.concatenate([response.token_ids for response in own[key]])
             log_probs[:] = np.concatenate([response.log_probs for response in own[key]])

@@ -1,98 +1,102 @@
-"""Which draws a step works on, and when it can end. It sees verdicts and ages only, never tokens.
+"""Which groups a step works on, and when it can end. This sees verdicts and ages only, never tokens.
 
-The window is the shortest run of draws that could still fill this step and each further one that a group may stay
-for. A step trains on the oldest groups in it that have passed. It ends only when the rest fit the coming steps, so a
-group at the staleness bound is waited for and never dropped. Without staleness, the step takes the whole window.
+The window is the shortest run of groups that could still fill this step and each further one that a group may stay
+for. A step trains on the oldest groups in it that have passed the filter. It ends only when the rest fit the coming
+steps, so a group at the staleness bound is waited for and never dropped. Without staleness, the step takes the whole
+window.
 """
 
 from bisect import bisect_left, insort
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-
-@dataclass(frozen=True)
-class Quota:
-    wanted: int
-    """Groups that a step trains on."""
-    limit: int
-    """A step makes do with fewer once this many are graded."""
-    slack: int = 0
-    """Further steps that a group which starts now may stay for."""
-
-    @property
-    def room(self) -> int:
-        """For groups that have passed, or still may."""
-        return (1 + self.slack) * self.wanted
-
-    @property
-    def most_draws(self) -> int:
-        return self.limit + self.slack * self.wanted
+from prime_megatron.rollout.groups import Group
 
 
 class Window:
-    """Draws are numbered from 0 as they are added. Every question costs a few bisections, however many there are."""
+    """A step's groups, numbered from 0 as they are added. Every question about them costs a few bisections.
 
-    def __init__(self, quota: Quota) -> None:
-        self._quota = quota
+    A step trains on `groups_per_step`, and makes do with fewer once `max_groups` are graded. A group that starts now
+    may stay for `max_staleness` further steps.
+    """
+
+    def __init__(self, groups_per_step: int, max_groups: int, max_staleness: int = 0) -> None:
+        self.groups_per_step, self.max_groups, self.max_staleness = groups_per_step, max_groups, max_staleness
+        self._max_candidates = (1 + max_staleness) * groups_per_step
+        self._max_size = max_groups + max_staleness * groups_per_step
         self._steps_left: list[int] = []
-        # Ascending numbers. A hopeful draw has passed, or is not graded yet.
-        self._hopeful: list[int] = []
+        # Ascending numbers. A candidate is a group that has passed the filter, or is not graded yet.
+        self._candidates: list[int] = []
         self._passed: list[int] = []
-        # By steps left.
-        self._hopeful_counts: Counter[int] = Counter()
-        self._passed_counts: Counter[int] = Counter()
+        self._candidates_by_steps_left: Counter[int] = Counter()
+        self._passed_by_steps_left: Counter[int] = Counter()
 
     def __len__(self) -> int:
         return len(self._steps_left)
 
     def add(self, steps_left: int) -> int:
-        self._hopeful.append(number := len(self))
+        """Add an ungraded group that may stay for so many further steps, and return its number."""
+        number = len(self)
+        self._candidates.append(number)
         self._steps_left.append(steps_left)
-        self._hopeful_counts[steps_left] += 1
+        self._candidates_by_steps_left[steps_left] += 1
         return number
 
+    def add_groups(self, groups: Iterable[Group], version: int) -> None:
+        """Add groups with the verdicts that they have, and the ages that they have under this version of the policy."""
+        for group in groups:
+            number = self.add(self.max_staleness - group.age(version))
+            if group.verdict:
+                self.settle(number, group.verdict == "passed")
+
     def settle(self, number: int, passed: bool) -> None:
+        """Record whether a group has passed the filter."""
         if passed:
             insort(self._passed, number)
-            self._passed_counts[self._steps_left[number]] += 1
+            self._passed_by_steps_left[self._steps_left[number]] += 1
         else:
-            del self._hopeful[bisect_left(self._hopeful, number)]
-            self._hopeful_counts[self._steps_left[number]] -= 1
+            del self._candidates[bisect_left(self._candidates, number)]
+            self._candidates_by_steps_left[self._steps_left[number]] -= 1
 
     @property
     def needed(self) -> int:
-        """The window's size, as far as is known. It grows with each group that fails."""
-        room = self._quota.room
-        missing = room - len(self._hopeful)
-        return min(len(self) + missing, self._quota.most_draws) if missing > 0 else self._hopeful[room - 1] + 1
+        """The window's size, as far as it is known. It grows with each group that fails the filter."""
+        missing = self._max_candidates - len(self._candidates)
+        if missing > 0:
+            return min(len(self) + missing, self._max_size)
+        return self._candidates[self._max_candidates - 1] + 1
 
     @property
     def most_needed(self) -> int:
-        room = self._quota.room
-        return self._passed[room - 1] + 1 if len(self._passed) >= room else self._quota.most_draws
+        """The largest size that the window can still reach, if every ungraded group fails."""
+        if len(self._passed) < self._max_candidates:
+            return self._max_size
+        return self._passed[self._max_candidates - 1] + 1
 
     @property
     def has_work(self) -> bool:
+        """Whether a group in the window is still to be drawn or graded."""
         needed = self.needed
-        return len(self) < needed or bisect_left(self._hopeful, needed) > bisect_left(self._passed, needed)
+        return len(self) < needed or bisect_left(self._candidates, needed) > bisect_left(self._passed, needed)
 
     @property
     def ready(self) -> bool:
-        """Whether the step can end."""
-        wanted, size = self._quota.wanted, min(self.needed, len(self))
-        hopeful, passed = bisect_left(self._hopeful, size), bisect_left(self._passed, size)
-        if passed < wanted and passed + size - hopeful < self._quota.limit:
+        """Whether the step has its groups, and those that it leaves can all be trained on in time."""
+        per_step, size = self.groups_per_step, min(self.needed, len(self))
+        candidates, passed = bisect_left(self._candidates, size), bisect_left(self._passed, size)
+        if passed < per_step and passed + size - candidates < self.max_groups:
             return False
-        # Only the youngest draws can lie beyond the window, so the counts hold for all others.
-        due = due_and_passed = 0
-        for steps in range(self._quota.slack):
-            due, due_and_passed = due + self._hopeful_counts[steps], due_and_passed + self._passed_counts[steps]
-            if due - min(due_and_passed, wanted) > steps * wanted:
+        # Only the youngest groups can lie beyond the window, so the counts hold for all others.
+        expiring = expiring_and_passed = 0
+        for steps in range(self.max_staleness):
+            expiring += self._candidates_by_steps_left[steps]
+            expiring_and_passed += self._passed_by_steps_left[steps]
+            if expiring - min(expiring_and_passed, per_step) > steps * per_step:
                 return False
-        return hopeful - min(passed, wanted) <= self._quota.slack * wanted
+        return candidates - min(passed, per_step) <= self.max_staleness * per_step
 
     def taken(self) -> list[int]:
-        """What the step uses up: the groups that failed, and the oldest that passed."""
+        """Return the numbers of the groups that the step uses up: those that failed, and the oldest that passed."""
         size = min(self.needed, len(self))
         passed = sorted(self._passed[: bisect_left(self._passed, size)], key=self._steps_left.__getitem__)
-        return sorted({*range(size)} - {*self._hopeful} | {*passed[: self._quota.wanted]})
+        return sorted({*range(size)} - {*self._candidates} | {*passed[: self.groups_per_step]})

@@ -13,10 +13,10 @@ from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.world import gather
 from prime_megatron.errors import StopRequested
 from prime_megatron.rewards.task import Grade
-from prime_megatron.rollout.carry import Carry
 from prime_megatron.rollout.engines.interface import CacheUse, Response, Sampling
-from prime_megatron.rollout.sampler import Sampler, SamplingJob, response_seed, window_of
-from prime_megatron.rollout.window import Quota
+from prime_megatron.rollout.sampler import SampleOptions, Sampler, response_seed
+from prime_megatron.rollout.state import RolloutState
+from prime_megatron.rollout.window import Window
 from tests.ranks import on_ranks
 
 N, SLOTS, EXPERT_BYTES = 2, 4, 3
@@ -82,7 +82,7 @@ def prompt_at(position):
     return SimpleNamespace(token_ids=[position], text="")
 
 
-def sample(engine, quota, start=0, stop_requested=lambda: False, **options):
+def sample(engine, window, start=0, stop_requested=lambda: False, **options):
     """Every third prompt fails the filter."""
 
     def grade(prompt, *_):
@@ -91,23 +91,22 @@ def sample(engine, quota, start=0, stop_requested=lambda: False, **options):
 
     tokenizer = SimpleNamespace(decode=lambda *_: "", stop_ids=frozenset())
     sampler = Sampler(engine, SimpleNamespace(submit=grade), tokenizer, Heartbeat(), stop_requested)
-    job = SamplingJob(
+    job = SampleOptions(
         ((position, prompt_at(position)) for position in count(start)),
-        quota,
         N,
         Sampling(100, frozenset()),
         "seed",
-        judge=lambda outcome: "passed" if outcome.grades[0].acc else "all_wrong",
+        filter=lambda group: "passed" if group.grades[0].acc else "all_wrong",
         **options,
     )
-    return sampler, sampler.sample(job)
+    return sampler, sampler.sample(window, job)
 
 
-def assert_whole(draw):
-    ids = [token for number in range(N) for token in tokens_of(response_seed("seed", draw.position, number))]
-    assert draw.tokens.ids.tolist() == ids
+def assert_whole(group):
+    ids = [token for number in range(N) for token in tokens_of(response_seed("seed", group.position, number))]
+    assert group.tokens.ids.tolist() == ids
     columns = EXPERT_BYTES if dist.get_rank() == 0 else 0
-    assert draw.tokens.experts.tolist() == [[token + 1] * columns for token in ids]
+    assert group.tokens.experts.tolist() == [[token + 1] * columns for token in ids]
 
 
 def test_two_replicas_of_two_ranks(tmp_path):
@@ -132,39 +131,41 @@ def an_engine_goes_on_while_another_is_held_up(done):
             assert time.monotonic() < deadline, "replica 0 waits for replica 1"
             time.sleep(0.01)
 
-    sample(KnownEngine(before_advance, length=60), Quota(2, 2))
+    sample(KnownEngine(before_advance, length=60), Window(2, 2))
 
 
 def groups_go_where_there_is_room_and_a_replicas_ranks_act_together():
     engine = KnownEngine(lambda _: time.sleep(0.001 * dist.get_rank()))
-    sampler, draws = sample(engine, Quota(12, 100), look_ahead=lambda _: 8)
-    assert [draw.position for draw in draws] == list(range(18))
-    for draw in draws:
-        assert_whole(draw)
+    sampler, groups = sample(engine, Window(12, 100), look_ahead=lambda _: 8)
+    assert [group.position for group in groups] == list(range(18))
+    for group in groups:
+        assert_whole(group)
     calls = gather(engine.calls)
     assert calls[0] == calls[1] != calls[2] == calls[3] and engine.most_groups == SLOTS // N
     assert sampler.cache_use == CacheUse(20, 10.0, 0.75, 2)
 
 
 def carried_groups_keep_their_experts_on_rank_0_whichever_replica_goes_on():
-    quota, carry, used, continued = Quota(2, 100, slack=2), Carry(0), [], 0
+    state, used, continued = RolloutState(0), [], 0
     stream = SimpleNamespace(at=prompt_at, is_held_out=lambda _: False)
     for version in range(8):
         engine = KnownEngine(lambda _: time.sleep(0.002))
-        _, draws = sample(engine, quota, carry.next_position, version=version, carried=carry.draws)
-        taken = window_of(draws, quota, version).taken()
+        _, groups = sample(engine, Window(2, 100, 2), state.next_position, version=version, carried=state.groups)
+        window = Window(2, 100, 2)
+        window.add_groups(groups, version)
+        taken = window.taken()
         for number in taken:
-            assert_whole(draws[number])
-            used.append(draws[number].position)
-            continued += len(draws[number].tokens.lengths_after) > 1
-        left = [draw for number, draw in enumerate(draws) if number not in taken]
-        saved = gather(Carry(max(carry.next_position, draws[-1].position + 1), left).to_bytes())[0]
-        carry = Carry.from_bytes(saved, stream)
-    assert continued and sorted(used + [draw.position for draw in carry.draws]) == list(range(carry.next_position))
+            assert_whole(groups[number])
+            used.append(groups[number].position)
+            continued += len(groups[number].tokens.lengths_after) > 1
+        left = [group for number, group in enumerate(groups) if number not in taken]
+        saved = gather(RolloutState(max(state.next_position, groups[-1].position + 1), left).to_bytes())[0]
+        state = RolloutState.from_bytes(saved, stream)
+    assert continued and sorted(used + [group.position for group in state.groups]) == list(range(state.next_position))
 
 
 def one_ranks_request_stops_all():
     engine = KnownEngine(length=10**3)
     with pytest.raises(StopRequested):
-        sample(engine, Quota(400, 400), stop_requested=lambda: dist.get_rank() == 3 and engine.advances > 0)
+        sample(engine, Window(400, 400), stop_requested=lambda: dist.get_rank() == 3 and engine.advances > 0)
     assert engine.room() == SLOTS and gather(dist.get_rank()) == [0, 1, 2, 3]

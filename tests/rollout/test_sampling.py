@@ -9,8 +9,8 @@ from prime_megatron.config import load_config
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.rewards.grading import Grade
 from prime_megatron.rollout.filters import Filter
-from prime_megatron.rollout.groups import Group, Outcome, build_batch
-from prime_megatron.rollout.tokens import Tokens
+from prime_megatron.rollout.groups import Group, build_batch
+from prime_megatron.rollout.tokens import ResponseArrays
 from prime_megatron.settings.algorithm import AlgorithmConfig
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.rl import open_trainer
@@ -120,15 +120,15 @@ def test_an_engine_that_disagrees_with_the_trainer_stops_the_run(toy, tmp_path):
 def test_length_penalties_do_not_make_a_wrong_group_mixed(toy):
     overrides = ["data.max_response_length=100", "algorithm={name: dapo, overlong_buffer: {enable: true, len: 20}}"]
     config = load_config(str(toy), overrides)
-    outcome = Outcome([Grade(-1.0, 0.0, "graded")] * 4, [10, 50, 90, 100], [False, False, False, True])
-    assert Filter(config.algorithm)(outcome) == "all_wrong"
-    tokens = Tokens(torch.zeros(250, dtype=torch.int32).numpy(), torch.zeros(250).numpy(), [], [], {1: outcome.lengths})
-    assert build_batch(
-        [Group(0, None, outcome, "all_wrong", tokens)], 1, config.algorithm.overlong_buffer, 100
-    ).penalties.tolist() == [0, 0, -0.5, -1]
+    lengths = [10, 50, 90, 100]
+    tokens = ResponseArrays(torch.zeros(250, dtype=torch.int32).numpy(), torch.zeros(250).numpy(), [], [], {1: lengths})
+    group = Group(0, None, tokens, "all_wrong", [Grade(-1.0, 0.0, "graded")] * 4, lengths, [False, False, False, True])
+    assert Filter(config.algorithm)(group) == "all_wrong"
+    assert build_batch([group], 1, config.algorithm.overlong_buffer, 100).penalties.tolist() == [0, 0, -0.5, -1]
 
 
 @pytest.mark.parametrize(("right", "verdict"), [(0, "all_wrong"), (1, "passed"), (4, "passed"), (5, "all_right")])
 def test_the_accuracy_bounds_are_inclusive(right, verdict):
-    outcome = Outcome([Grade(0.0, float(index < right), "graded") for index in range(5)], [1] * 5, [False] * 5)
-    assert Filter(AlgorithmConfig(filter="accuracy"))(outcome) == verdict
+    grades = [Grade(0.0, float(index < right), "graded") for index in range(5)]
+    group = Group(0, None, grades=grades, lengths=[1] * 5, truncated=[False] * 5)
+    assert Filter(AlgorithmConfig(filter="accuracy"))(group) == verdict

@@ -1,6 +1,6 @@
 """Splits a job into training ranks and rollout ranks.
 
-Each side gets a default process group of its own, so Megatron and vLLM both see a whole world. A `Link` joins them.
+Each side gets a default process group of its own, so Megatron and vLLM both see a whole world. A channel joins them.
 """
 
 import socket
@@ -18,8 +18,10 @@ POLL_SECONDS = 0.001
 EXPLANATION_SECONDS = 10
 
 
-class Link:
-    """Every rank makes one, which leaves the job's world for its side's. The last ranks are those that generate.
+class RolloutChannel:
+    """The connection between the two sides. Every rank makes one, and so leaves the job's world for its side's.
+
+    The job's last ranks are those that generate.
 
     Of the training ranks only the first talks to the other side. Once a rollout rank is lost, it sends and receives
     nothing, and waits for nothing.
@@ -29,8 +31,8 @@ class Link:
         rank, self.size, backend = dist.get_rank(), dist.get_world_size(), dist.get_backend()
         self.training_ranks = first = self.size - rollout_ranks
         self.generates = rank >= first
-        self.store = dist.PrefixStore("roles", dist.distributed_c10d._get_default_store()).clone()  # type: ignore[attr-defined]
-        """For flags that one side sets while the other is busy."""
+        self.store = dist.PrefixStore("channel", dist.distributed_c10d._get_default_store()).clone()  # type: ignore[attr-defined]
+        """A store for the counters that one side raises while the other is busy."""
         places = gather(f"rank {rank} on {socket.gethostname()}")
         dist.destroy_process_group()
         side, own, size = ("rollout", rank - first, rollout_ranks) if self.generates else ("training", rank, first)
@@ -48,7 +50,7 @@ class Link:
         self.lifeline = Lifeline(store, own, rollout_ranks) if self.generates else None
 
     def send(self, message: bytes) -> None:
-        """From this side's first rank to the other side's. On other ranks it does nothing."""
+        """Send a message from this side's first rank to the other side's. On other ranks this does nothing."""
         if self._leads:
             self._broadcast(self._messages, torch.tensor([len(message)]), int(self.generates))
             if message:
@@ -56,7 +58,7 @@ class Link:
                 self._broadcast(self._messages, data, int(self.generates))
 
     def receive(self) -> bytes:
-        """The other side's message, on this side's first rank. It is empty on other ranks, and after a loss."""
+        """Receive the other side's message on this side's first rank. It is empty elsewhere, and after a loss."""
         size, source = torch.zeros(1, dtype=torch.long), int(not self.generates)
         if not self._leads or not self._broadcast(self._messages, size, source) or not size:
             return b""
@@ -64,19 +66,20 @@ class Link:
         return data.numpy().tobytes() if self._broadcast(self._messages, data, source) else b""
 
     def pass_weights(self, bucket: Tensor) -> None:
-        """From the first training rank into the rollout ranks' tensors. Only these call it."""
+        """Copy a bucket from the first training rank into the rollout ranks' tensors. Only those ranks call this."""
         self._broadcast(self._weights, bucket, 0)
 
     def loss(self) -> Loss | None:
-        """On the first training rank: the rollout rank that has died or failed, if any."""
+        """Return the rollout rank that has died or failed, if any. Only the first training rank knows."""
         return self._lifelines.loss() if self._lifelines else None
 
     def wait_for_goodbyes(self) -> None:
+        """Wait until every rollout rank has ended its work, or one is lost."""
         if self._lifelines:
             self._lifelines.wait_for_goodbyes()
 
     def _broadcast(self, group: Any, tensor: Tensor, source: int) -> bool:
-        """Returns whether it took place."""
+        """Broadcast a tensor, and return whether that took place. The loss of a rollout rank ends the wait."""
         if not self._lifelines:
             group.broadcast(tensor, source).wait()
             return True
@@ -97,7 +100,7 @@ class Link:
 
 
 def _connect(backend: str, store: dist.Store, rank: int, size: int) -> Any:
-    """A process group outside the default one. It is called through its methods, which torch's stubs leave out."""
+    """Create a process group outside the default one. torch's stubs leave out the methods that it is called by."""
     if backend == "gloo":
         return dist.ProcessGroupGloo(store, rank, size, COLLECTIVE_TIMEOUT)
     options = dist.ProcessGroupNCCL.Options()

@@ -1,0 +1,68 @@
+"""Generation on the trainer's own ranks, which take turns between generating and training."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from prime_megatron.data.stream import PromptStream
+from prime_megatron.errors import StopRequested
+from prime_megatron.rollout.generation import Generation, Phases, Purpose, Weights
+from prime_megatron.rollout.groups import Group
+from prime_megatron.rollout.sampler import Sampler
+from prime_megatron.rollout.sampling import sample_step, sample_validation
+from prime_megatron.rollout.sections import RolloutSections
+from prime_megatron.rollout.state import RolloutState
+
+
+class ColocatedGeneration(Generation):
+    """An engine on every training rank. It wakes when it gets weights, and sleeps while the models train."""
+
+    def __init__(
+        self,
+        sections: RolloutSections,
+        train: PromptStream,
+        validation: PromptStream | None,
+        sampler: Sampler,
+        phases: Phases,
+    ) -> None:
+        super().__init__(sections, train, validation)
+        self.sampler, self.engine, self._phases = sampler, sampler.engine, phases
+
+    def sync_weights(self, weights: Weights, purpose: Purpose = "rollout") -> None:
+        def stream() -> Iterator[tuple[str, Tensor]]:
+            yield from weights()
+            self._phases.load_for(purpose)  # before the engine takes its KV cache
+
+        with self._phases.phase("sync", "policy"):
+            self.engine.wake(stream())
+
+    def end_step(self) -> None:
+        """The engines have slept through the step's training, so there is nothing to take over."""
+
+    def close(self) -> None:
+        """Release the engine, so that the process can exit."""
+        self._phases.load_for("rollout")  # vLLM has to wake before it can let its memory go
+        self.engine.close()
+
+    def _sample_step(self, state: RolloutState, step: int) -> RolloutState:
+        with self._sampling("rollout"):
+            return sample_step(self.sampler, self._sections, self._train, state, step)
+
+    def _sample_validation(self, stream: PromptStream) -> list[Group]:
+        with self._sampling("eval"):
+            groups = sample_validation(self.sampler, self._sections, stream, self._sections.dumps_rollouts)
+            self.engine.sleep()
+        return groups
+
+    def _before_training(self, step: int) -> None:
+        self.engine.sleep()
+
+    @contextmanager
+    def _sampling(self, purpose: Purpose) -> Iterator[None]:
+        with self._phases.phase(purpose):
+            try:
+                yield
+            except StopRequested:
+                self.engine.sleep()  # saving needs the memory
+                raise
