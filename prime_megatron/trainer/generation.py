@@ -1,0 +1,1 @@
+"""Moved to `prime_megatron.rollout`."""
