@@ -12,7 +12,7 @@ import pytest
 import prime_megatron
 from prime_megatron import algorithms
 from prime_megatron.cli import main
-from prime_megatron.config.loading import config_keys
+from prime_megatron.config.keys import config_keys
 from prime_megatron.settings.hooks import ARGUMENTS
 
 PINNED = json.loads((Path(__file__).parent / "fixtures/public_names.json").read_text())

@@ -3,8 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
-from importlib import import_module
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,8 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, value in {"TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}.items():
         os.environ.setdefault(name, value)
     try:
-        module = "on_ranks" if arguments.command in ON_RANKS else arguments.command
-        return import_module(f"{__name__}.{module}").main(arguments) or 0
+        return _main_of(arguments.command)(arguments) or 0
     except (UserError, RunError) as error:
         failure = Failure.explain(error)
         if not tell_launcher(failure) and os.environ.get("LOCAL_RANK", "0") == "0":
@@ -44,6 +42,38 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
+
+
+def _main_of(command: str) -> Callable[[argparse.Namespace], int | None]:
+    """Import this command's module, and no other's."""
+    match command:
+        case "plan":
+            from prime_megatron.cli import plan
+
+            return plan.main
+        case "data":
+            from prime_megatron.cli import data
+
+            return data.main
+        case "export":
+            from prime_megatron.cli import export
+
+            return export.main
+        case "report":
+            from prime_megatron.cli import report
+
+            return report.main
+        case "doctor":
+            from prime_megatron.cli import doctor
+
+            return doctor.main
+        case "submit":
+            from prime_megatron.cli import submit
+
+            return submit.main
+    from prime_megatron.cli import on_ranks
+
+    return on_ranks.main
 
 
 class _Parser(argparse.ArgumentParser):
@@ -92,7 +122,11 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", "write a checkpoint's weights in Hugging Face format", False)
     export.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="a run's folder, or one checkpoint's")
     export.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
-    export.add_argument("--model", choices=["policy", "reward_model"], help="default: the policy, if there is one")
+    export.add_argument(
+        "--model",
+        metavar="ROLE",
+        help="a trained model: reward_model, or NAME.ATTRIBUTE of a credit source; default: the policy",
+    )
 
     report = command("report", "write one HTML page about one or more runs", False)
     report.add_argument("run_dirs", nargs="+", type=Path, metavar="RUN_DIR")

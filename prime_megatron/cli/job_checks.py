@@ -4,8 +4,10 @@ import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from prime_megatron.cli.preflight import check_settings, check_shapes, models_read, shape_of
+from prime_megatron.cli.preflight import check_settings
+from prime_megatron.cli.shape_checks import check_shapes, shape_of
 from prime_megatron.config import Config
+from prime_megatron.config.command_roles import command_roles
 from prime_megatron.config.unused import unused_key_warnings
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.demonstrations import Demonstrations
@@ -19,11 +21,11 @@ from prime_megatron.runs.checkpoints import Checkpoints
 from prime_megatron.runs.folder import RunFolder
 from prime_megatron.settings.rollout import check_vllm_temperature
 from prime_megatron.trainer.inputs.identity import with_contents
-from prime_megatron.trainer.inputs.models import fetch_checked_model
+from prime_megatron.trainer.inputs.models import fetch_command_model, fetch_role_model
 from prime_megatron.trainer.inputs.prm import PrmInputs, ScoreInputs
 from prime_megatron.trainer.inputs.rl import EvalInputs, Inputs
 from prime_megatron.trainer.inputs.sft import SftInputs
-from prime_megatron.trainer.resuming import branch_point, check_continues
+from prime_megatron.trainer.resuming import branch_point, check_continues, model_paths
 
 
 def check_job(config: Config, command: str, *, download: bool, gpu: str, ignore_memory: bool) -> Iterator[str]:
@@ -41,23 +43,21 @@ def check_job(config: Config, command: str, *, download: bool, gpu: str, ignore_
         engine = "embedded" if config.rollout.engine == "embedded" else "vllm"
         yield from (f"Warning: {warning}" for warning in unused_key_warnings(config, engine))
 
-    shapes = {}
-    for key, name in models_read(config, command).items():
+    roles, shapes = command_roles(config, command), {}
+    unknown = {}
+    for role in roles:
         try:
-            shapes[key] = shape_of(config, key, read_model_config(fetch_model(name, weights=False)))
+            shapes[role.name] = shape_of(role, read_model_config(fetch_model(role.path, weights=False)))
         except NotFetched:
             if download:
                 raise
-            if name in SHAPES:
-                shapes[key] = shape_of(config, key, SHAPES[name])
+            if role.path in SHAPES:
+                shapes[role.name] = shape_of(role, SHAPES[role.path])
             else:
-                yield f"Not checked: whether {name} is supported, and fits the layout and the GPUs."
+                unknown[role.path] = f"Not checked: whether {role.path} is supported, and fits the layout and the GPUs."
+    yield from unknown.values()
     check_shapes(config, command, ranks, shapes)
-    if (
-        command == "train"
-        and len(shapes) == len(config.model_paths)
-        and (problem := memory_problem(config, ranks, gpu))
-    ):
+    if command == "train" and not unknown and (problem := memory_problem(config, ranks, gpu)):
         if not ignore_memory:
             raise UserError(f"{problem}\nFor another card, pass --gpu. --ignore-memory submits the job all the same.")
         yield problem
@@ -102,7 +102,7 @@ def _load_inputs(config: Config, command: str) -> list[str]:
         (EvalInputs if command == "eval" else ScoreInputs).load(config)
         return []
     inputs = (Inputs if command == "train" else SftInputs if command == "sft" else PrmInputs).load(config)
-    RunFolder(config.run.dir).check_nothing_is_lost(config.model_paths)
+    RunFolder(config.run.dir).check_nothing_is_lost(model_paths(config, command))
     identity = with_contents(inputs.identity, inputs.config)
     if manifest := Checkpoints(config.run.dir).newest(lambda _: None):
         check_continues(manifest, inputs.config, identity)
@@ -122,7 +122,9 @@ def _check_each_input(config: Config, command: str) -> Iterator[tuple[str, NotFe
     load = loaders.get(command, partial(Dataset.load, config=data))
     names = dict.fromkeys([*(data.train_files if command not in ("eval", "score") else []), *data.val_files])
     checks: list[tuple[str, Callable[[], object]]] = [("rows", partial(load, [name])) for name in names]
-    checks += [("weights", partial(fetch_checked_model, config, command, key)) for key in models_read(config, command)]
+    for role in {role.path: role for role in command_roles(config, command)}.values():
+        fetch = partial(fetch_role_model, role) if command == "train" else partial(fetch_command_model, config, command)
+        checks.append(("weights", fetch))
     for what, check in checks:
         try:
             check()

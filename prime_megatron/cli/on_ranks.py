@@ -2,26 +2,19 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
-from importlib import import_module
+from typing import Any
 
 from prime_megatron.cli.launcher import launch, ranks_of
 from prime_megatron.cli.preflight import check_before_start, config_for
 from prime_megatron.config import Config
-from prime_megatron.config.commands import has_best_of_n, stated_key_warnings
+from prime_megatron.config.commands import stated_key_warnings
 from prime_megatron.config.loading import stated_keys
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.supervisor import Supervisor
 from prime_megatron.support.imports import large_imports
 from prime_megatron.support.text import printable
-
-_TRAINERS = {
-    "train": ("rl", "train"),
-    "sft": ("sft", "sft"),
-    "train-prm": ("prm", "train_prm"),
-    "eval": ("evaluation", "evaluate"),
-    "score": ("scoring", "score"),
-}
 
 
 def main(arguments: Namespace) -> int | None:
@@ -43,15 +36,40 @@ def main(arguments: Namespace) -> int | None:
         if not checks_at_once:  # it may fetch from the hub, which not all ranks should ask
             first_ranks_first(check)
             _name_unread_keys(arguments, config)
-        module, function = _TRAINERS[arguments.command]
         with large_imports():
-            trainer = import_module(f"prime_megatron.trainer.{module}")
-        result = getattr(trainer, function)(config, supervision)
-        if arguments.command == "eval" and has_best_of_n(config):
-            import_module("prime_megatron.trainer.scoring").add_best_of_n(config, supervision, result)
+            run = _function_of(arguments.command)
+        result = run(config, supervision)
+        if arguments.command == "eval" and config.has_best_of_n:
+            from prime_megatron.trainer.scoring import add_best_of_n
+
+            add_best_of_n(config, supervision, result)
 
     Supervisor(config.run.stall_timeout_minutes).run(command)
     return None
+
+
+def _function_of(command: str) -> Callable[[Config, Supervision], Any]:
+    """Import what runs the command, and with it torch. `eval` thereby does without Megatron."""
+    match command:
+        case "train":
+            from prime_megatron.trainer.rl import train
+
+            return train
+        case "sft":
+            from prime_megatron.trainer.sft import sft
+
+            return sft
+        case "train-prm":
+            from prime_megatron.trainer.prm import train_prm
+
+            return train_prm
+        case "eval":
+            from prime_megatron.trainer.evaluation import evaluate
+
+            return evaluate
+    from prime_megatron.trainer.scoring import score
+
+    return score
 
 
 def _name_unread_keys(arguments: Namespace, config: Config) -> None:

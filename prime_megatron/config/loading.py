@@ -3,8 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from fnmatch import fnmatch
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,13 +12,15 @@ import yaml
 from pydantic import ValidationError
 
 from prime_megatron.config.conflicts import conflicts
+from prime_megatron.config.keys import by_dotted_key, config_keys
+from prime_megatron.config.migration import migrated, removed_settings
 from prime_megatron.config.schema import Config
 from prime_megatron.config.verl import our_key
 from prime_megatron.config.yaml_text import MAX_DEPTH, read_yaml, write_yaml
 from prime_megatron.errors import UserError
 from prime_megatron.recipes import find_recipe
+from prime_megatron.settings.credit import BUILT_IN_SOURCES
 from prime_megatron.settings.parallel import ParallelConfig
-from prime_megatron.settings.section import Section
 from prime_megatron.support.resources import resource_folder
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -33,7 +34,10 @@ IMPLIED_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
         "actor.loss_agg_mode": "seq-mean-token-mean",
     },
 }
-_NULL_CLEARS = ("reward_model.parallel", "model.config_overrides.")
+_NULL_CLEARS = ("reward_model.parallel", "model.config_overrides.", "credit.")
+# Earlier versions wrote no header, but all of these sections, which nobody does by hand.
+_DUMPED_SECTIONS = {"run", "model", "parallel", "data", "rollout", "eval", "algorithm", "actor", "reward_model"}
+_DUMPED_SECTIONS |= {"reward", "prm_training", "checkpoint", "offload", "kernels", "tracking", "cluster"}
 
 
 def presets() -> dict[str, Path]:
@@ -51,6 +55,10 @@ def load_config(
     for parts in [*([file.values] for file in _files(source)), _changes(overrides)]:
         values = reduce(_merge, parts, _without_inherited_greed(values, reduce(_merge, parts, {})))
     values = {key: value for key, value in values.items() if value is not None or key not in Config.model_fields}
+    if isinstance(sources := values.get("credit"), dict):
+        values["credit"] = {name: entry for name, entry in sources.items() if entry is not None}
+    if found := list(removed_settings(values)):
+        raise UserError("\n".join(found))
     if not needs_policy and not _peek(values, "model", "path"):
         named = (_peek(values, "reward_model", key) for key in ("ref_path", "path", "function"))
         other = next(filter(None, named), None)
@@ -75,19 +83,19 @@ def stated_keys(config: Config, source: str, overrides: Sequence[str]) -> list[s
 
 
 def dump_config(config: Config) -> str:
-    """Every key, but for those of a PRM's format that are unset: they are to follow the PRM."""
+    """Write every key as YAML, except the unset ones of a PRM's format, which have to follow the PRM."""
     unset = {"format", "prompt", "step_separator"} - config.reward_model.model_fields_set
     return write_yaml(config.model_dump(mode="json", exclude={"reward_model": unset}))
 
 
 def default_values(config: Config) -> dict[str, Any]:
-    """By dotted key, under this config's algorithm."""
+    """Return each key's default under this config's algorithm, by dotted key."""
     values = {key: field.get_default(call_default_factory=True) for key, field in config_keys()}
     return values | dict(by_dotted_key(_defaults(config.model_dump())))
 
 
 def recipe_defaults(name: str) -> dict[str, Any]:
-    """In sections: the recipe's own, on top of those of its base classes."""
+    """Return a recipe's defaults in sections: its own, on top of those of its base classes."""
     layers = [vars(each).get("defaults", {}) for each in reversed(find_recipe(name).__mro__)]
     if not all(isinstance(layer, Mapping) for layer in layers):
         raise UserError(f"algorithm.name: the `defaults` of {name} must map config keys to values")
@@ -95,7 +103,7 @@ def recipe_defaults(name: str) -> dict[str, Any]:
 
 
 def _defaults(values: dict[str, Any]) -> dict[str, Any]:
-    """What these settings make the defaults of others."""
+    """Return the defaults that these settings give to other keys."""
     defaults = recipe_defaults(str(_peek(values, "algorithm", "name") or "prime"))
     settings = dict(by_dotted_key(_merge(defaults, values)))
     implied = [_nested(keys) for (key, value), keys in IMPLIED_DEFAULTS.items() if settings.get(key) == value]
@@ -105,7 +113,7 @@ def _defaults(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
-    """From Python values under dotted keys, in sections, or both."""
+    """Turn Python values under dotted keys, in sections, or both, into sections."""
     nested: dict[str, Any] = {}
     for key, value in values.items():
         value = _plain(value)
@@ -123,28 +131,6 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every key's dotted name, with its pydantic field."""
-    for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from config_keys(field.annotation, f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
-
-
-def by_dotted_key(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from by_dotted_key(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def matching(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """The keys that fit one of the patterns, such as `actor.clip_ratio*`."""
-    return [key for key in keys if any(fnmatch(key, pattern) for pattern in patterns)]
-
-
 def _locate(name: str, folder: Path) -> Path:
     if (path := folder / Path(name).expanduser()).is_file():
         return path
@@ -156,7 +142,7 @@ def _locate(name: str, folder: Path) -> Path:
 class _File(NamedTuple):
     values: dict[str, Any]
     is_users: bool
-    """False for a preset, and for the config.yaml that a run wrote."""
+    """False for a preset, and for a config that a run or `submit` wrote."""
 
 
 def _files(source: str | os.PathLike[str] | Mapping[str, Any]) -> list[_File]:
@@ -179,6 +165,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> list[_File]:
         raise UserError(f"cannot read the config {path}: {error}") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold sections such as `run:` and `model:`")
+    if is_generated or values.keys() >= _DUMPED_SECTIONS:
+        is_generated, values = True, migrated(values)
     is_preset = path.resolve().is_relative_to(resource_folder("configs").resolve())
     return _extended(_File(values, not is_preset and not is_generated), path.parent, (*children, path.resolve()))
 
@@ -240,7 +228,9 @@ def _explain(error: ValidationError) -> Iterator[str]:
     for problem in error.errors():
         key = ".".join(map(str, problem["loc"]))
         message = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "extra_forbidden":
+        if problem["loc"][:1] == ("credit",) and len(problem["loc"]) > 1:
+            yield _credit_problem(problem["loc"], problem["type"], message, problem["input"])
+        elif problem["type"] == "extra_forbidden":
             yield from _unknown(key, problem["input"], known)
         elif problem["type"] == "missing":
             yield f"{key} is required"
@@ -252,6 +242,19 @@ def _explain(error: ValidationError) -> Iterator[str]:
             # A union adds the name of each alternative to the location.
             key = next((name for name in reversed(known) if f"{key}.".startswith(name + ".")), key)
             yield f"{key}: {message}, not {problem['input']!r:.80}"
+
+
+def _credit_problem(place: tuple[int | str, ...], kind: str, message: str, value: Any) -> str:
+    """Explain a mistake in an entry of the `credit` section, whose names are the user's."""
+    entry, example = f"credit.{place[1]!s:.80}", "credit.NAME.source=file.py:Class"
+    if place[-1] == "[key]":
+        return f"{entry}: a source's name is a letter and up to 39 more letters, digits, `_` or `-`"
+    if kind == "model_type":
+        return f"{entry} must hold the keys of one source, not {value!r:.80}. Each source has a name: {example}"
+    if kind == "missing":
+        return f"{entry}.source is required: one of {', '.join(BUILT_IN_SOURCES)}, or file.py:Class"
+    key = ".".join([entry, *map(str, place[2:3])])
+    return f"{key}: {message}" if kind == "value_error" else f"{key}: {message}, not {value!r:.80}"
 
 
 def _unknown(key: str, value: Any, known: list[str]) -> Iterator[str]:

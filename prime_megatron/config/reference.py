@@ -9,9 +9,13 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from prime_megatron.config.loading import IMPLIED_DEFAULTS, by_dotted_key, config_keys, presets, recipe_defaults
+from prime_megatron.config.keys import by_dotted_key, config_keys, usage_of
+from prime_megatron.config.loading import IMPLIED_DEFAULTS, presets, recipe_defaults
+from prime_megatron.config.sources import SOURCES
 from prime_megatron.recipes import RECIPES
+from prime_megatron.settings.credit import CreditConfig
 from prime_megatron.settings.section import Section
+from prime_megatron.settings.usage import FIXED
 
 INTRODUCTION = """\
 # Config reference
@@ -29,7 +33,7 @@ data: {train_files: [problems.jsonl]}
 Overrides follow it on the command line, with YAML values: `actor.lr=2e-6 'data.val_files=[a.jsonl, b.jsonl]'`. Later
 sources win: the defaults below, the algorithm's defaults, the extended files, the file itself, the overrides. Sections
 merge key by key, and a list is replaced whole. An unknown key is an error that suggests the nearest one. A run writes
-the result to `config.yaml` in its folder.
+the result to `config.yaml` in its folder. A resumed run cannot change a key that is marked †; a branch can.
 """
 _KINDS = {bool: "bool", int: "int", float: "number", str: "text", Path: "path", type(None): "null", dict: "mapping"}
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
@@ -61,11 +65,29 @@ def _algorithms() -> Iterator[str]:
 def _sections() -> Iterator[str]:
     for section, fields in groupby(config_keys(), lambda item: item[0].partition(".")[0]):
         yield from _heading(f"`{section}`", "key", "default", "values", "meaning")
+        if section == "credit":
+            yield from _credit()
+            continue
         for key, field in fields:
-            default = "required" if field.is_required() else f"`{_yaml(field.get_default(call_default_factory=True))}`"
-            values = _values(field.annotation, field.metadata)
-            yield _row(f"`{key.partition('.')[2]}`", default, values, field.description or "")
+            yield _key_row(key.partition(".")[2], field, FIXED in usage_of(key).on_change)
         yield ""
+
+
+def _credit() -> Iterator[str]:
+    for key, field in config_keys(CreditConfig, "NAME."):
+        yield _key_row(key, field, is_fixed=True)
+    yield ""
+    yield "Any other key of an entry goes to its source, and `credit.NAME=null` drops an inherited entry."
+    yield from ("The options of the built-in sources mean what they do under `reward_model`.", "")
+    for name, source in SOURCES.items():
+        yield f"- `{name}`: {', '.join(f'`{option}`' for option in getattr(source, 'OPTIONS', ()))}"
+    yield ""
+
+
+def _key_row(name: str, field: FieldInfo, is_fixed: bool) -> str:
+    default = "required" if field.is_required() else f"`{_yaml(field.get_default(call_default_factory=True))}`"
+    meaning = f"{field.description or ''} †" if is_fixed else field.description or ""
+    return _row(f"`{name}`", default, _values(field.annotation, field.metadata), meaning)
 
 
 def _values(annotation: Any, constraints: list[Any]) -> str:

@@ -1,6 +1,6 @@
 """The config's sections, and the checks across them."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import (
     Field,
@@ -22,6 +22,7 @@ from prime_megatron.settings.rollout import PYTHON_TOOL, EvalConfig, RolloutConf
 from prime_megatron.settings.run import CheckpointConfig, OffloadConfig, RunConfig, ScoreConfig
 from prime_megatron.settings.section import Section
 from prime_megatron.settings.tracking import TrackingConfig
+from prime_megatron.settings.usage import FIXED, TRAIN
 from prime_megatron.support.user_code import is_reference
 
 
@@ -36,7 +37,8 @@ class Config(Section):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     actor: ActorConfig = ActorConfig()
     reward_model: RewardModelConfig = RewardModelConfig()
-    credit: dict[SourceName, CreditConfig] = Field(default={})
+    credit: Annotated[dict[SourceName, CreditConfig], TRAIN, FIXED] = Field(default={})
+    """Further sources of credit, each under a name of your choice. `null` drops an inherited one."""
     reward: RewardConfig = RewardConfig()
     prm_training: PrmTrainingConfig = PrmTrainingConfig()
     score: ScoreConfig = ScoreConfig()
@@ -62,6 +64,9 @@ class Config(Section):
         """The key that TransformerEngine's layers do not work with, if one is set."""
         prm = self.reward_model.parallel or self.parallel
         keys = {"parallel.context": self.parallel.context > 1, "reward_model.parallel.context": prm.context > 1}
+        for name, entry in self.credit.items():
+            if isinstance(layout := entry.options.get("parallel"), dict):
+                keys[f"credit.{name}.parallel.context"] = layout.get("context", 1) != 1
         return next((key for key, is_set in (keys | {"lora.rank": self.lora.rank > 0}).items() if is_set), None)
 
     @property
@@ -88,7 +93,13 @@ class Config(Section):
         """With a single update they are that update's own log-probs, unless the reward needs them first."""
         several_updates = self.actor.epochs > 1 or prompts > (self.actor.prompts_per_update or prompts)
         kl_in_reward = self.algorithm.kl_coef > 0 and self.algorithm.kl_in == "reward"
-        return several_updates or kl_in_reward or self.reward_model_kind == "teacher"
+        has_teacher = self.recipe.reward_model == "teacher" and self.algorithm.advantage != "none"
+        return several_updates or kl_in_reward or has_teacher
+
+    @property
+    def has_best_of_n(self) -> bool:
+        """Whether `eval` ends by scoring its responses with the reward model."""
+        return bool(self.reward_model.path or self.reward_model.function) and self.eval.n > 1
 
     @property
     def recipe(self) -> Recipe:
@@ -99,6 +110,7 @@ class Config(Section):
         """The keys that name a user's function or class."""
         keys = (key.split(".") for key in (*ARGUMENTS, "algorithm.name", "reward.function"))
         values = {f"{section}.{name}": getattr(getattr(self, section), name) for section, name in keys}
+        values |= {f"credit.{name}.source": entry.source for name, entry in self.credit.items()}
         return {key: value for key, value in values.items() if value and is_reference(value)}
 
     @property

@@ -5,21 +5,22 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import StringConstraints, TypeAdapter, ValidationError
 
+from prime_megatron.config.migration import migrated
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.models.tensors import Adapter, Head
-from prime_megatron.settings.residency import ModelName
 from prime_megatron.support.files import sync
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 CARRIED = "carried_groups.safetensors"
 
+RoleName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]  # it names a folder
 Command = Literal["train", "train-prm", "sft"]
 
 
@@ -29,7 +30,7 @@ class LearnerState:
     skipped_in_a_row: int
     head: Head
     adapter: Adapter | None = None
-    """If there is one, the tensors are its factors."""
+    """The model's LoRA adapter, if it has one. The saved tensors are then the adapter's factors."""
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,14 @@ class Manifest:
     """How many rows of the data stream are used up."""
     unrecorded_metrics: dict[str, int | float] | None
     """The step's metrics, when the run was stopped before its evaluation ended."""
-    learners: dict[ModelName, LearnerState]
+    learners: dict[RoleName, LearnerState]
+    """The trained models, by role."""
     identity: dict[str, str]
     config: dict[str, Any]
     version: str = "0.1.0"
-    """Of the package that wrote it. The first did not say."""
+    """The version of the package that wrote the checkpoint. Version 0.1.0 did not record it."""
     responses: int | None = None
-    """Sampled so far. Version 0.1.0 did not count them."""
+    """The number of responses sampled so far. Version 0.1.0 did not count them."""
     data_start_step: int = 0
     """The step after which `position` started from 0: later than 0 in a branch with other data."""
     contents: dict[str, str] = field(default_factory=dict)
@@ -64,7 +66,7 @@ class Checkpoints:
         return self.root / f"step_{step:06d}"
 
     def steps(self) -> list[int]:
-        """Newest first."""
+        """List the steps that have a checkpoint, the newest first."""
         names = (re.fullmatch(r"step_(\d{6}|[1-9]\d{6,})", path.name) for path in self.root.glob("step_*"))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
@@ -132,7 +134,7 @@ def is_checkpoint_model(folder: Path) -> bool:
 
 
 def named_checkpoint(path: Path) -> Path:
-    """`path` is a checkpoint, or a run's folder for its newest one."""
+    """Return `path` if it is a checkpoint, and the newest checkpoint if it is a run's folder."""
     if (path / MANIFEST).exists():
         return path
     if not (steps := Checkpoints(path).steps()):
@@ -146,7 +148,7 @@ class Damaged(UserError):
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Also checks that every file is there at its full size, and that all but the tensors' are unchanged."""
+    """Read a checkpoint's manifest, and check every file's size, and the checksums of all but the tensors' files."""
     try:
         values = json.loads((folder / MANIFEST).read_text())
     except (FileNotFoundError, NotADirectoryError, ValueError) as error:
@@ -173,7 +175,7 @@ def read_manifest(folder: Path) -> Manifest:
     for name, checksum in values.get("checksums", {}).items():
         if zlib.crc32((folder / name).read_bytes()) != checksum:
             raise Damaged(folder, f"{name} fails its checksum")
-    return manifest
+    return replace(manifest, config=migrated(manifest.config))
 
 
 def _checksum(values: dict[str, Any]) -> int:

@@ -19,8 +19,11 @@ from prime_megatron.runs.metrics import CHANGES_FILE, METRICS_FILE, OUTCOME_FILE
 from prime_megatron.support import files
 
 EXPORT_FOLDERS = {"policy": "model", "reward_model": "reward_model"}
+CREDIT_MODELS = "credit_models"
+"""Holds the exports of all other trained models, each under the name of its role."""
+_EXPORTS = (*EXPORT_FOLDERS.values(), CREDIT_MODELS)
 LOCK_FILE = ".lock"
-"""It stays, and so marks the folder as a run's."""
+"""This file is never removed, and so marks the folder as a run's."""
 # What a run replaces or deletes, besides its exports.
 OWN_ENTRIES = (
     "checkpoints",
@@ -44,8 +47,8 @@ class RunFolder:
         self.path, self.checkpoints = path, Checkpoints(path)
         self.stop_file, self._finished_file = path / "STOP", path / "FINISHED"
 
-    def export_of(self, model: str) -> Path:
-        return self.path / EXPORT_FOLDERS[model]
+    def export_of(self, role: str) -> Path:
+        return self.path / EXPORT_FOLDERS.get(role, f"{CREDIT_MODELS}/{role}")
 
     def is_exported(self, manifest: Manifest) -> bool:
         exports = [self.export_of(name) / "config.json" for name in manifest.learners]
@@ -57,13 +60,13 @@ class RunFolder:
     def check_nothing_is_lost(self, model_paths: Mapping[str, str]) -> None:
         """Refuse a folder in which the run would replace its own inputs, or what it did not write."""
         for key, path in model_paths.items():
-            for name in (*EXPORT_FOLDERS.values(), "checkpoints", BEST_FOLDER):
+            for name in (*_EXPORTS, "checkpoints", BEST_FOLDER):
                 if Path(path).expanduser().resolve().is_relative_to((self.path / name).resolve()):
                     raise UserError(f"{key} is in {self.path / name}, which this run replaces; choose another run.dir")
         if self.checkpoints.steps():
             return
         # Even a run's own export is kept when its checkpoints are gone: it is all that is left of the training.
-        names = [*EXPORT_FOLDERS.values(), *(() if os.path.exists(self.path / LOCK_FILE) else OWN_ENTRIES)]
+        names = [*_EXPORTS, *(() if os.path.exists(self.path / LOCK_FILE) else OWN_ENTRIES)]
         if found := [name for name in names if _holds_something(self.path / name)]:
             raise UserError(
                 f"{self.path} holds no checkpoint to continue from, and a new run would replace its "
@@ -71,7 +74,7 @@ class RunFolder:
             )
 
     def lock(self, warn: Callable[[str], None]) -> IO[bytes]:
-        """Held until the file is closed."""
+        """Lock the folder against other runs, until the returned file is closed."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             file = (self.path / LOCK_FILE).open("a+b", buffering=0)
@@ -103,7 +106,7 @@ class RunFolder:
         with writing(self.checkpoints.root):
             self.checkpoints.tidy(step, warn)
             BestModel(self.path).set_aside_if_dropped(step, warn)
-            for leftover in self.path.glob(".*.partial"):  # of an export that was killed
+            for leftover in [*self.path.glob(".*.partial"), *self.path.glob(f"{CREDIT_MODELS}/.*.partial")]:
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         if not step and (self.path / METRICS_FILE).exists():
             warn("The earlier attempt saved no checkpoint, so the run starts again.")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,10 @@ Rows = list[dict[str, Any]]
 
 
 @contextmanager
-def open_dump(run_dir: Path, split: str, step: int, kind: str) -> Iterator[Callable[[Rows], object]]:
-    """A function that appends rows. The file appears when it is whole."""
+def open_dump(
+    run_dir: Path, split: str, step: int, kind: str, sources: Sequence[str] = ()
+) -> Iterator[Callable[[Rows], object]]:
+    """Yield a function that appends rows. The file appears when it is whole. `sources` are the names in `credit`."""
     path = run_dir / ROLLOUTS_FOLDER / split / f"step_{step:06d}.{kind}"
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -36,6 +38,11 @@ def open_dump(run_dir: Path, split: str, step: int, kind: str) -> Iterator[Calla
             columns |= dict.fromkeys(("data_source", "prompt", "response", "status", "error", "answer", "filter"), text)
             columns |= {"score": number, "acc": number, "truncated": pa.bool_(), "kept": pa.bool_()}
             columns |= dict.fromkeys(("turns", "replies"), pa.list_(text))
+            per_token = pa.list_(pa.float32())
+            columns |= dict.fromkeys(("log_probs", "advantages", "process_rewards"), per_token)
+            columns["token_ids"] = pa.list_(pa.int32())
+            if sources:  # parquet has no empty struct
+                columns["credit"] = pa.struct(dict.fromkeys(sources, per_token))
             schema = pa.schema(columns | dict.fromkeys(_NESTED, text) | {"step_scores": pa.list_(number)})
             with pq.ParquetWriter(partial, schema) as writer:
                 yield lambda rows: writer.write_table(pa.Table.from_pylist(list(map(_flattened, rows)), schema))

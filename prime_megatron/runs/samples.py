@@ -3,8 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,11 @@ class SampledResponse:
     steps: list[SampledStep] | None = None
     components: dict[str, float] | None = None
     replies: Sequence[SampledReply] = ()
+    credit: Mapping[str, list[float]] = field(default_factory=dict)
+    """The advantages that each source in the `credit` section gave, before its weight."""
 
     def __post_init__(self) -> None:
-        for values in (self.advantages, self.process_rewards):
+        for values in (self.advantages, self.process_rewards, *self.credit.values()):
             if values is not None and len(values) != len(self.pieces):
                 raise ValueError(f"A response of {len(self.pieces)} tokens has {len(values)} per-token values.")
 
@@ -62,7 +64,7 @@ class SampledGroup:
 
 
 def save_samples(run_dir: Path, step: int, groups: Sequence[SampledGroup]) -> None:
-    """A report of a live run never sees half of a file."""
+    """Write a step's groups. The file appears only when it is whole, since a report may read a live run."""
     path = run_dir / SAMPLES_FOLDER / f"step_{step:06d}.jsonl"
     with writing(path):
         path.parent.mkdir(exist_ok=True)
@@ -103,6 +105,11 @@ def _encode(response: SampledResponse) -> dict[str, Any]:
         "truncated": bool(response.truncated),
         "advantages": [_short(value) for value in response.advantages],
         "process_rewards": None if rewards is None else [_short(value) for value in rewards],
+        **(
+            {"credit": {name: list(map(_short, values)) for name, values in response.credit.items()}}
+            if response.credit
+            else {}
+        ),
         "steps": None
         if steps is None
         else [{"end": int(step.end), "score": _short(step.score), "weight": _short(step.weight)} for step in steps],

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from prime_megatron.settings.section import Section
+from prime_megatron.settings.usage import EVERY_COMMAND, FREE, Unused
 
 
 def _one_line(text: str) -> str:
@@ -25,9 +26,13 @@ Line = Annotated[str, Field(min_length=1, max_length=4096), AfterValidator(_one_
 LongOption = Annotated[Line, AfterValidator(_long_option)]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
+NO_CONTAINER = Unused("there is no cluster.container", lambda run: not run.config.cluster.container)
+
 
 class ClusterConfig(Section):
     """The job that `submit` writes, and the hardware that `plan` assumes."""
+
+    USAGE = (EVERY_COMMAND, FREE)
 
     nodes: int = Field(default=1, ge=1, le=10_000)
     """Nodes in the job."""
@@ -54,9 +59,9 @@ class ClusterConfig(Section):
     container: str | None = Field(default=None, min_length=1, max_length=4096)
     """The image to run in: a registry reference or `.sqsh` file for Pyxis, a `.sif` file for Apptainer. When null,
     the job uses the Python environment that `submit` runs in."""
-    container_runtime: Literal["pyxis", "apptainer"] = "pyxis"
+    container_runtime: Annotated[Literal["pyxis", "apptainer"], NO_CONTAINER] = "pyxis"
     """What starts `container`."""
-    mounts: list[Line] = Field(default=[], max_length=256)
+    mounts: Annotated[list[Line], NO_CONTAINER] = Field(default=[], max_length=256)
     """More folders for the container, as `PATH` or `SOURCE:TARGET`. The working directory, `run.dir`, and the
     folders of the models, the data and your own code are always mounted."""
     environment: dict[VariableName, Line | int] = Field(default={}, max_length=256)

@@ -1,19 +1,25 @@
 """How a model is split over the ranks."""
 
 import math
+from typing import Annotated
 
 from pydantic import PositiveInt
 
 from prime_megatron.errors import UserError
 from prime_megatron.settings.section import Section
+from prime_megatron.settings.usage import EVAL, FREE, ON_MEGATRON, Instead, Unused
+
+NOT_SPLIT = Unused("parallel.tensor is 1", lambda run: run.config.parallel.tensor == 1)
 
 
 class ParallelConfig(Section):
+    USAGE = (ON_MEGATRON, FREE, Instead(EVAL, "`eval` splits a model by rollout.tensor_parallel"))
+
     tensor: PositiveInt = 1
     """Ranks that split each layer."""
     pipeline: PositiveInt = 1
     """Ranks that split the layers between them. Data parallelism takes the remaining ranks."""
-    sequence: bool = True
+    sequence: Annotated[bool, NOT_SPLIT] = True
     """With `tensor` above 1, split the norms' activations too."""
     context: PositiveInt = 1
     """Ranks that split each pack's tokens, for long sequences. Above 1 the layers are the local ones."""

@@ -13,35 +13,57 @@ from pydantic import (
     PositiveInt,
 )
 
+from prime_megatron.settings.conditions import NO_REFERENCE, NO_VALIDATION
 from prime_megatron.settings.section import Section
+from prime_megatron.settings.usage import (
+    EVAL,
+    EVERY_COMMAND,
+    FIXED,
+    FREE,
+    REGENERATES,
+    SCORE,
+    SCORE_WITH_MODEL,
+    SFT,
+    TRAIN,
+    TRAIN_PRM,
+    TRAINING,
+    Misleads,
+    Unused,
+)
+
+NO_OTHER_MODEL = Unused("the run loads no reward model", lambda run: not run.offloads("reward_model"), TRAIN)
 
 
 class RunConfig(Section):
-    dir: Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
+    USAGE = (TRAINING,)
+
+    dir: Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path))), EVERY_COMMAND, FREE]
     """The run's folder. A run that is already there continues."""
-    seed: int = Field(default=0, ge=0, lt=2**32)
+    seed: Annotated[int, TRAINING | EVAL, FIXED | REGENERATES] = Field(default=0, ge=0, lt=2**32)
     """Sets the order of prompts and every response's seed."""
-    total_steps: PositiveInt | None = None
+    total_steps: Annotated[PositiveInt | None, FREE] = None
     """Steps to train. A step is one rollout and its updates."""
-    total_epochs: PositiveFloat | None = None
+    total_epochs: Annotated[PositiveFloat | None, FREE] = None
     """Passes over the data, in place of `total_steps`; filtered prompts count. With neither key, one pass."""
-    eval_every_steps: NonNegativeInt = 50
+    eval_every_steps: Annotated[NonNegativeInt, NO_VALIDATION, FREE] = 50
     """Steps between evaluations, besides those before and after training. 0: only those two."""
-    eval_before_training: bool = True
+    eval_before_training: Annotated[bool, NO_VALIDATION, FREE] = True
     """Evaluate the model as it starts."""
-    start_from: Path | None = None
+    start_from: Annotated[Path | None, FREE] = None
     """Branch from another run's folder, or from one of its checkpoints. The steps count on from there."""
-    stop_on_collapse: bool = False
+    stop_on_collapse: Annotated[bool, TRAIN, Misleads(SFT | TRAIN_PRM), FREE] = False
     """Save and stop at a collapse warning."""
-    max_idle_steps: NonNegativeInt = 10
+    max_idle_steps: Annotated[NonNegativeInt, TRAIN, Misleads(SFT | TRAIN_PRM), FREE] = 10
     """Save and stop after this many steps in a row whose advantages are all 0. 0: never."""
-    max_skipped_updates: PositiveInt = 3
+    max_skipped_updates: Annotated[PositiveInt, FREE] = 3
     """The run stops after this many updates in a row with a non-finite loss or gradient."""
-    stall_timeout_minutes: PositiveFloat = 30.0
+    stall_timeout_minutes: Annotated[PositiveFloat, EVERY_COMMAND, FREE] = 30.0
     """The job ends when a rank makes no progress for this long."""
 
 
 class CheckpointConfig(Section):
+    USAGE = (TRAINING, FREE)
+
     every_steps: NonNegativeInt = 50
     """Steps between checkpoints. 0: not by steps. There is always one at the end, and when a run is stopped."""
     every_minutes: NonNegativeFloat = 30.0
@@ -57,18 +79,22 @@ class CheckpointConfig(Section):
 
 
 class ScoreConfig(Section):
+    USAGE = (SCORE, FREE)
+
     threshold: float = 0.0
     """`score`: a step is judged right if its score is above this."""
 
 
 class OffloadConfig(Section):
+    USAGE = (TRAINING, FREE)
+
     gradients: bool = True
     """Free a model's gradient buffers outside its update."""
     optimizer: bool = False
     """Keep master weights and Adam moments in host memory outside their model's update."""
-    policy: bool = False
+    policy: Annotated[bool, TRAIN | SFT] = False
     """Keep the policy's weights in host memory while idle."""
-    reference: bool = False
+    reference: Annotated[bool, TRAIN | SCORE_WITH_MODEL, NO_REFERENCE] = False
     """Keep the references' weights in host memory while idle. Under LoRA they are the adapters' base too."""
-    reward_model: bool = False
+    reward_model: Annotated[bool, TRAIN | TRAIN_PRM | SCORE_WITH_MODEL, NO_OTHER_MODEL] = False
     """Keep the reward model's weights in host memory while idle."""

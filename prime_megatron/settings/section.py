@@ -1,14 +1,21 @@
 """The base of every config section."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+from prime_megatron.settings.usage import Mark
 
 
 class Section(BaseModel):
     """Strict and immutable. The string under a key is its entry in the config reference."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    USAGE: ClassVar[tuple[Mark, ...]] = ()
+    """Marks for all of the section's keys: see `settings/usage.py`."""
+    INHERITED_USAGE: ClassVar[tuple[Mark, ...]] = ()
+    """Further marks for the keys that it has from its base class."""
 
     @field_validator("*", mode="before")
     @classmethod

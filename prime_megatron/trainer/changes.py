@@ -1,92 +1,38 @@
 """How a run's settings and files differ from those of a checkpoint, and what follows from each difference."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from prime_megatron.config import Config
-from prime_megatron.config.commands import is_read
-from prime_megatron.config.loading import by_dotted_key, config_keys, matching
+from prime_megatron.config.keys import by_dotted_key, config_keys, declared_key, usage_of
+from prime_megatron.config.sources import model_roles
+from prime_megatron.config.unused import Situation
 from prime_megatron.runs.checkpoints import Manifest
+from prime_megatron.settings.credit import BUILT_IN_SOURCES
+from prime_megatron.settings.usage import NEW_MEASURE, OnChange
 from prime_megatron.trainer.inputs.identity import Identity
 
-# Changing one of these would make the rest of the run another experiment.
-FIXED_KEYS = (
-    "run.seed",
-    "rollout.n",
-    "model.config_overrides.rope*",
-    "lora.*",
-    "data.shuffle",
-    "data.weights",
-    "algorithm.*",
-    "actor.loss",
-    "actor.loss_agg_mode",
-    "actor.clip_ratio*",
-    "actor.cispo_ratio_cap",
-    "reward_model.function",
-    "reward_model.update",
-    "reward_model.loss_type",
-    "reward_model.beta_train",
-    "reward_model.prime_*",
-    "reward_model.credit_assignment",
-    "prm_training.head_steps",
-)
-# Carried groups were drawn, generated and graded under these.
-CARRY_KEYS = (
-    "run.seed",
-    "data.*",
-    "rollout.n",
-    "rollout.temperature",
-    "rollout.top_*",
-    "rollout.stop",
-    "rollout.router_replay",
-    "rollout.environment",
-    "rollout.max_turns",
-    "rollout.tool_format",
-    "rollout.*reply_*",
-    "rollout.ignore_eos",
-    "rollout.max_staleness",
-    "algorithm.*filter*",
-    "algorithm.accuracy_*",
-    "algorithm.oversample_factor",
-    "reward.function",
-    "reward.kwargs*",
-    "reward.wrong_score",
-    "reward.all_or_nothing",
-)
-# The same model gets another accuracy when one of these changes: the problems, how they are put, or their grading.
-MEASURE_KEYS = (
-    "data.val_files",
-    "data.columns.*",
-    "data.drop_duplicates",
-    "data.drop_unanswered",
-    "data.max_*_length",
-    "data.*_instruction",
-    "data.system_prompt",
-    "data.*template*",
-    "eval.temperature",
-    "eval.top_*",
-    "eval.max_prompts",
-    "rollout.stop",
-    "rollout.environment",
-    "rollout.max_turns",
-    "rollout.tool_format",
-    "reward.function",
-    "reward.kwargs*",
-    "reward.math_answer",
-    "reward.all_or_nothing",
-    "reward.max_tests",
-)
-# These choose the rows of a file, and what is read of them.
-READING_KEYS = ("data.columns.*", "data.drop_duplicates", "data.drop_unanswered", "data.drop_bad_rows")
-_MAPPINGS = ("model.config_overrides.", "reward.kwargs.", "data.template_options.", "rollout.vllm_options.")
+
+def marked(keys: Iterable[str], mark: OnChange, config: Config) -> list[str]:
+    """Return those of the keys whose change has one of the consequences in `mark`."""
+    return [key for key in keys if mark & usage_of(_stand_in(key, config)).on_change]
+
+
+def _stand_in(key: str, config: Config) -> str:
+    """An option of a built-in source of credit follows the rule of the same key in `reward_model`."""
+    section, name, option = [*key.split(".", 2), "", ""][:3]
+    is_built_in = section == "credit" and name in config.credit and config.credit[name].source in BUILT_IN_SOURCES
+    return f"reward_model.{option}" if is_built_in and declared_key(f"reward_model.{option}") else key
 
 
 def changed_settings(manifest: Manifest, config: Config) -> dict[str, str]:
-    """A line for each key whose value differs from the checkpoint's."""
+    """Return a line for each key whose value differs from the checkpoint's."""
     now, fields = dict(by_dotted_key(config.model_dump(mode="json"))), dict(config_keys())
     # A key that the checkpoint's version did not have was at its default.
     before = {key: fields[key].get_default(call_default_factory=True) if key in fields else None for key in now}
     before |= dict(by_dotted_key(manifest.config))
-    now = {key: None for key in before if key.startswith(_MAPPINGS)} | now  # an entry that is dropped
+    dropped_entries = (key for key in before if declared_key(key) not in (key, None))
+    now = dict.fromkeys(dropped_entries) | now
     _resolve_defaults(manifest, config, before, now)
     return {key: f"{key}: {before[key]!r} -> {now[key]!r}" for key in now if before[key] != now[key]}
 
@@ -112,18 +58,33 @@ def _default_outcome(manifest: Manifest, config: Config) -> str:
 
 
 def edited_files(manifest: Manifest, identity: Identity) -> list[str]:
-    """The keys whose files have other contents than at the checkpoint, whatever their names are."""
+    """List the keys whose files have other contents than at the checkpoint, whatever their names are."""
     return [key for key, digest in identity.contents.items() if manifest.contents.get(key, digest) != digest]
 
 
 def real_changes(manifest: Manifest, config: Config, identity: Identity) -> set[str]:
-    """The changed keys and edited files, without files that have only moved."""
+    """Return the keys that have changed or whose files were edited, without those whose files have only moved."""
+    return (changed_settings(manifest, config).keys() - moved_files(manifest, config, identity)) | set(
+        edited_files(manifest, identity)
+    )
+
+
+def moved_files(manifest: Manifest, config: Config, identity: Identity) -> set[str]:
+    """Return the keys that name the same files or the same model as at the checkpoint, wherever those are now."""
     moved = {key for key, digest in identity.contents.items() if manifest.contents.get(key) == digest}
-    return (changed_settings(manifest, config).keys() - moved) | set(edited_files(manifest, identity))
+    if config.credit and identity.command == "train":  # any option of a source may be the path of one of its models
+        options = dict(by_dotted_key(config.model_dump(mode="json", include={"credit"})))
+        for role in model_roles(config):
+            stored = manifest.identity.get(role.path_key)
+            if role.path_key.startswith("credit.") and stored == identity.fingerprints.get(role.path_key):
+                entry = role.path_key.rpartition(".")[0]
+                moved |= {key for key, value in options.items() if key.startswith(f"{entry}.") and value == role.path}
+    return moved
 
 
 def changes_the_measure(manifest: Manifest, config: Config, identity: Identity) -> bool:
-    """Whether accuracies from here on cannot be compared with those up to the checkpoint."""
-    keys = matching(real_changes(manifest, config, identity), MEASURE_KEYS)
-    # Dropping the environment changes the task, although the key then has no effect.
-    return any(key == "rollout.environment" or is_read(config, identity.command, key) for key in keys)
+    """Return whether accuracies from here on cannot be compared with those up to the checkpoint."""
+    situation = Situation(config, identity.command)
+    keys = marked(real_changes(manifest, config, identity), NEW_MEASURE, config)
+    # Turning the environment off changes the task, although its keys then have no effect.
+    return any(key == "rollout.environment" or not situation.why_unused(key) for key in keys)

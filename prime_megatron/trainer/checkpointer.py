@@ -29,7 +29,6 @@ from prime_megatron.runs.best_model import BestModel
 from prime_megatron.runs.checkpoints import CARRIED, Checkpoints, LearnerState, Manifest, read_manifest
 from prime_megatron.runs.exporting import write_export
 from prime_megatron.runs.history import Evaluation
-from prime_megatron.settings.residency import ModelName
 from prime_megatron.trainer.context import Context, Trainer
 from prime_megatron.trainer.inputs.identity import Identity
 from prime_megatron.trainer.progress import Progress
@@ -53,7 +52,7 @@ class Checkpointer:
         context.log.reserved_bytes = self._checkpoint_bytes = BYTES_PER_PARAMETER * parameters
 
     def is_due(self, step: int) -> bool:
-        """As this rank sees it. A write that has failed makes a save due too, which then raises its error."""
+        """Return whether this rank wants a save. After a failed write it does, so that the error is raised."""
         config = self._config
         if self._writing and self._writing.done() and self._writing.exception():
             return True
@@ -105,7 +104,7 @@ class Checkpointer:
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def export(self, name: ModelName, target: Path) -> None:
+    def export(self, name: str, target: Path) -> None:
         with self._context.offloader.phase("sync", name), writing(target):
             self._learners[name].model.export(target)
 
@@ -117,7 +116,7 @@ class Checkpointer:
             self._export_untrained()
 
     def _export_untrained(self) -> None:
-        """Step 0 has no checkpoint to export from."""
+        """Export the model of step 0 from memory, since that step has no checkpoint."""
         (name, learner), log = next(iter(self._learners.items())), self._context.log
         model, best = learner.model, log.history.best_evaluation([0])
         with self._context.offloader.phase("sync", name):
@@ -135,7 +134,7 @@ class Checkpointer:
                 pass
 
     def _is_best(self, step: int) -> bool:
-        """Only rank 0 has the history, so on the others no step is."""
+        """Return whether this step's evaluation is the best so far. Only rank 0 can know, and the others say no."""
         best = self._context.log.history.best_evaluation(self._candidates | {step})
         return self._config.keep_best and best is not None and best.step == step
 
@@ -178,7 +177,7 @@ class Checkpointer:
         if self._mesh.rank > 0:
             return lambda: None
         config, partial = self._config, self._checkpoints.partial
-        manifest, carried = self._manifest(progress), self._trainer.carried()
+        manifest, carried = self._manifest(progress), self._trainer.rollout_state()
         steps = [progress.step, *self._checkpoints.steps()]
         best = self._context.log.history.best_checkpoints(steps) if config.keep_best else []
         self._candidates.add(progress.step)

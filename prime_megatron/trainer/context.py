@@ -11,21 +11,21 @@ from prime_megatron.backend.startup import start_runtime
 from prime_megatron.config import Config
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.runs.log import SilentLog
-from prime_megatron.settings.residency import ModelName
 from prime_megatron.workers.offloader import Offloader
 
-Learners = Mapping[ModelName, Learner]
+Learners = Mapping[str, Learner]
+"""The models that a run trains, by role. The first is the one that the run is for."""
 
 
 @dataclass
 class Context:
-    """As it is made, it logs nothing and is never asked to stop, which suits checks and benchmarks."""
+    """A trainer's config, runtime and log. By default it logs nothing and never stops, as benchmarks need."""
 
     config: Config
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     log: SilentLog = field(default_factory=SilentLog)
     stop_requested: Callable[[], bool] = lambda: False
-    """As this rank sees it. Ranks have to agree before they act."""
+    """Whether this rank has been asked to stop. Ranks have to agree before they act."""
 
     def __post_init__(self) -> None:
         config = self.config
@@ -54,16 +54,16 @@ class Trainer(ABC):
 
     @abstractmethod
     def step(self, step: int, position: int, total_steps: float) -> StepResult:
-        """May raise `StopRequested` until it changes a model."""
+        """Take one step. It may raise `StopRequested` as long as it has changed no model."""
 
     @abstractmethod
     def evaluate(self, step: int) -> dict[str, float]:
-        """Empty without validation data. May raise `StopRequested`."""
+        """Return the held-out metrics, or none without validation data. It may raise `StopRequested`."""
 
-    def carried(self) -> bytes:
-        """What a checkpoint has to hold besides the learners and the position."""
+    def rollout_state(self) -> bytes:
+        """Return the unfinished groups that the next step continues, for a checkpoint."""
         return b""
 
-    def take_up(self, carried: bytes) -> None:
-        """What `carried` gave, if it gave anything."""
+    def load_rollout_state(self, state: bytes) -> None:
+        """Restore the unfinished groups from a checkpoint."""
         raise NotImplementedError

@@ -28,22 +28,22 @@ from prime_megatron.models.overrides import overridden_folder
 from prime_megatron.models.tensors import tensor_specs
 from prime_megatron.rewards.failures import FailureWarnings
 from prime_megatron.rewards.statistics import ALL, SourceSummary, print_summary, summarise
-from prime_megatron.rollout.engines import choose_engine, start_engine
-from prime_megatron.rollout.groups import Group, graded_groups, grades_of, turn_metrics
-from prime_megatron.rollout.sampler import Sampler
+from prime_megatron.rollout.engines import choose_engine
+from prime_megatron.rollout.groups import Group, check_groups, grades_of, turn_metrics
+from prime_megatron.rollout.sampling import environment_notes, sample_validation, start_sampler
+from prime_megatron.rollout.sections import RolloutSections
 from prime_megatron.runs.checkpoints import Damaged, is_checkpoint_model
 from prime_megatron.runs.integrity import find_damage
 from prime_megatron.runs.weights import read_weights
 from prime_megatron.support.text import printable
 from prime_megatron.trainer.dumps import turn_columns
 from prime_megatron.trainer.inputs.rl import EvalInputs, open_grader
-from prime_megatron.trainer.sampling import environment_notes, sample_validation, with_environment
 
 PROGRESS_SECONDS = 5
 
 
 def evaluate(config: Config, supervision: Supervision) -> Path:
-    """Returns the folder of the results."""
+    """Sample and grade the validation rows on every rank, and return the folder of the results."""
     inputs = first_ranks_first(lambda: EvalInputs.load(config))
     source, tokenizer = inputs.folder, inputs.tokenizer
     folder = overridden_folder(source, config.model.config_overrides)
@@ -73,17 +73,15 @@ def evaluate(config: Config, supervision: Supervision) -> Path:
         unused = evaluation_warnings(config, choose_engine(config.rollout.engine, device), inputs.has_code)
         if leads:
             print(printable("\n".join([*notes, *(f"Warning: {warning}" for warning in unused)])))
-        engine = start_engine(
-            config.rollout, config.kernels, folder, architecture, device, dtype, config.max_length, config.run.seed
-        )
-        engine = with_environment(engine, config, tokenizer)
-        if leads and (notes := environment_notes(engine)):
+        sections = RolloutSections.of(config)
+        sampler = start_sampler(sections, folder, architecture, tokenizer, grader, supervision.heartbeat, lambda: False)
+        if leads and (notes := environment_notes(sampler.engine)):
             print(printable(notes[0]))
-        engine.wake((name, tensor.to(device, dtype)) for name, tensor in weights)
+        sampler.engine.wake((name, tensor.to(device, dtype)) for name, tensor in weights)
         supervision.heartbeat.beat("eval")
-        sampler = Sampler(engine, grader, tokenizer, supervision.heartbeat, lambda: False)
-        groups = graded_groups(sample_validation(sampler, config, inputs.prompts, True, show_progress))
-        engine.close()
+        groups = sample_validation(sampler, sections, inputs.prompts, True, show_progress)
+        check_groups(groups)
+        sampler.engine.close()
     return gather(_write(config, groups, inputs) if leads else folder)[0]
 
 
@@ -129,7 +127,7 @@ def _print_figures(
         print(f"Warning: {ungraded:,} prompts have no ground truth, and the figures leave them out.")
     is_greedy = settings.temperature == 0 or settings.top_k == 1
     how = "greedy" if is_greedy else f"sampled at temperature {settings.temperature:g}"
-    cut = sum(truncated for group in groups for truncated in group.outcome.truncated)
+    cut = sum(truncated for group in groups for truncated in group.truncated)
     print(f"Responses are {how}; {cut:,} of {len(grades):,} were cut off at data.max_response_length.")
     if is_sample:
         print(f"The figures are of a sample of {len(groups):,} of the {prompts:,} prompts (eval.max_prompts).")
@@ -150,7 +148,7 @@ def _new_folder(parent: Path) -> Path:
 
 
 def _write(config: Config, groups: list[Group], inputs: EvalInputs) -> Path:
-    summary = summarise([(group.prompt.data_source, group.outcome.grades) for group in groups])
+    summary = summarise([(group.prompt.data_source, group.grades) for group in groups])
     tokenizer, skipped = inputs.tokenizer, _skipped_prompts(config, inputs, groups)
     _print_figures(config, groups, summary, skipped, len(inputs.prompts))
     with writing(parent := config.run.dir / "eval"):
@@ -170,7 +168,7 @@ def _write(config: Config, groups: list[Group], inputs: EvalInputs) -> Path:
         with (out / "responses.jsonl").open("w") as file:
             for group in groups:
                 prompt = group.prompt
-                for response, grade in zip(group.responses(), group.outcome.grades, strict=True):
+                for response, grade in zip(group.responses(), group.grades, strict=True):
                     row = {
                         "data_source": prompt.data_source,
                         "row": prompt.row,

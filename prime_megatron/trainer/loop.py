@@ -23,7 +23,13 @@ from prime_megatron.trainer.checkpointer import Checkpointer
 from prime_megatron.trainer.context import Context, Trainer
 from prime_megatron.trainer.inputs.identity import Identity, with_contents
 from prime_megatron.trainer.progress import Progress
-from prime_megatron.trainer.resuming import branch_point, carried_groups, check_continues, newest_checkpoint
+from prime_megatron.trainer.resuming import (
+    branch_point,
+    carried_groups,
+    check_continues,
+    model_paths,
+    newest_checkpoint,
+)
 
 OpenTrainer = Callable[[Context], AbstractContextManager[Trainer]]
 
@@ -31,7 +37,7 @@ OpenTrainer = Callable[[Context], AbstractContextManager[Trainer]]
 def run(
     config: Config, identity: Identity, progress: Progress, open_trainer: OpenTrainer, supervision: Supervision
 ) -> None:
-    """On every rank. Rank 0 alone holds the folder's lock and the log."""
+    """Train to the end, or to a stop. Every rank calls this; rank 0 alone holds the folder's lock and the log."""
     supervision.heartbeat.beat()
     context, folder = Context(config, supervision.heartbeat), RunFolder(config.run.dir)
     leads = context.runtime.mesh.rank == 0
@@ -44,7 +50,7 @@ def run(
     with ExitStack() as held:
         notices: list[str] = []
         if leads:
-            folder.check_nothing_is_lost(config.model_paths)
+            folder.check_nothing_is_lost(model_paths(config, identity.command))
             held.enter_context(folder.lock(notices.append))
         manifest = newest_checkpoint(folder.checkpoints, notices.append, supervision.heartbeat)
         checkpoint, changes, carried, new_measure_from = None, [], b"", None
@@ -71,7 +77,7 @@ def run(
                 if manifest and checkpoint:
                     checkpointer.restore(manifest, checkpoint)
                 if carried:
-                    trainer.take_up(carried)
+                    trainer.load_rollout_state(carried)
                 with supervision.stop.gracefully():
                     try:
                         outcome = _train(context, folder, progress, trainer, checkpointer)
@@ -120,7 +126,7 @@ def _begin(context: Context, folder: RunFolder, progress: Progress, notices: lis
 def _train(
     context: Context, folder: RunFolder, progress: Progress, trainer: Trainer, checkpointer: Checkpointer
 ) -> str:
-    """Returns how the run ended, in a sentence."""
+    """Take the remaining steps, and return a sentence on how the run ended."""
     leads = context.runtime.mesh.rank == 0
     try:
         if progress.step == 0 or progress.unrecorded_metrics is not None:
@@ -166,7 +172,7 @@ def _train(
 
 
 def _record(context: Context, progress: Progress, trainer: Trainer) -> None:
-    """A stop during the evaluation saves the step's metrics with it, and the resumed run comes back here."""
+    """Evaluate if that is due, and log the step. After a stop in the evaluation, the resumed run repeats this."""
     metrics, every = progress.unrecorded_metrics or {}, context.config.run.eval_every_steps
     due = progress.done or trainer.stop_reason or (every and progress.step % every == 0)
     if due if progress.step else context.config.run.eval_before_training:

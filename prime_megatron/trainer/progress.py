@@ -15,9 +15,9 @@ class Progress:
     position: int = 0
     """How many rows of the data stream are used up."""
     unrecorded_metrics: dict[str, float] | None = None
-    """The step's, until its evaluation has ended."""
+    """The last step's metrics, until its evaluation has ended and they are logged."""
     responses: int = 0
-    """Sampled so far, filtered ones included."""
+    """The number of responses sampled so far, filtered ones included."""
     data_start_step: int = 0
 
     def restore(self, manifest: Manifest) -> None:
@@ -33,7 +33,7 @@ class Progress:
 
     @property
     def total_steps(self) -> float:
-        """For a run by epochs, an estimate: a filter uses more prompts a step than it trains on."""
+        """The run's length. If it is set in epochs this is an estimate, since a filter uses up more prompts a step."""
         rate = self.position / (self.step - self.data_start_step) if self.position else self.rows_per_step
         return self.config.total_steps or max(self.data_start_step + self._end_position / rate, self.step)
 

@@ -3,8 +3,8 @@
 import pytest
 
 from prime_megatron.config import load_config
-from prime_megatron.config.commands import _READ, evaluation_warnings, stated_key_warnings, supervised_warnings
-from prime_megatron.config.loading import config_keys, matching, presets, stated_keys
+from prime_megatron.config.commands import evaluation_warnings, stated_key_warnings, supervised_warnings
+from prime_megatron.config.loading import presets, stated_keys
 
 
 def named(command, source, *overrides):
@@ -54,12 +54,7 @@ def test_the_prm_presets_use_all_their_keys(name):
 def test_eval_names_keys_that_its_engine_or_rows_leave_unused(own):
     config = load_config(own, ["data.val_files=a", "rollout.enforce_eager=true", "reward.max_tests=1", "lora.alpha=1"])
     warnings = evaluation_warnings(config, "embedded", has_code=False)
-    assert [each.split()[0] for each in warnings] == ["reward.max_tests", "rollout.enforce_eager"]
-
-
-def test_every_key_that_a_command_reads_exists():
-    keys = [key for key, _ in config_keys()]
-    assert [each for patterns in _READ.values() for each in patterns if not matching(keys, [each])] == []
+    assert [each.split()[0] for each in warnings] == ["rollout.enforce_eager", "reward.max_tests"]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@ import pytest
 import yaml
 
 from prime_megatron.config import dump_config, load_config, verl
-from prime_megatron.config.loading import config_keys, presets
+from prime_megatron.config.keys import config_keys
+from prime_megatron.config.loading import presets
 from prime_megatron.errors import UserError
 
 MINIMAL = "run: {dir: out}\nmodel: {path: m}\ndata: {train_files: [a.jsonl]}\n"

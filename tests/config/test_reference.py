@@ -3,8 +3,9 @@ from pathlib import Path
 import yaml
 
 from prime_megatron.config import load_config
-from prime_megatron.config.loading import config_keys
+from prime_megatron.config.keys import config_keys
 from prime_megatron.config.reference import reference
+from prime_megatron.settings.credit import CreditConfig
 
 PAGE = Path(__file__).parents[2] / "docs" / "config.md"
 
@@ -14,7 +15,7 @@ def rows():
     found = {}
     for section in reference().split("\n## `")[1:]:
         name, _, table = section.partition("`")
-        for line in table.strip().splitlines()[2:]:
+        for line in table.strip().partition("\n\n")[0].splitlines()[2:]:
             key, *cells = line.strip("| ").split(" | ")
             found[f"{name}.{key.strip('`')}"] = cells
     return found
@@ -27,8 +28,10 @@ def test_the_page_is_current():
 
 def test_every_key_has_a_meaning_and_a_default_that_reads_back():
     found = rows()
-    assert list(found) == [key for key, _ in config_keys()]
-    for key, field in config_keys():
+    fields = dict(config_keys()) | dict(config_keys(CreditConfig, "credit.NAME."))
+    del fields["credit"]
+    assert found.keys() == fields.keys()
+    for key, field in fields.items():
         default, _, meaning = found[key]
         assert meaning, key
         if not field.is_required():

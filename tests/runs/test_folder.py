@@ -1,17 +1,14 @@
 import os
-from fnmatch import filter as matching
 
 import pytest
 
 from prime_megatron.config import dump_config, load_config
-from prime_megatron.config.loading import config_keys
 from prime_megatron.errors import UserError
 from prime_megatron.runs import folder
 from prime_megatron.runs.checkpoints import Manifest
 from prime_megatron.runs.folder import RunFolder
-from prime_megatron.trainer.changes import CARRY_KEYS, FIXED_KEYS, MEASURE_KEYS, READING_KEYS
 from prime_megatron.trainer.inputs.identity import Identity
-from prime_megatron.trainer.resuming import check_continues
+from prime_megatron.trainer.resuming import check_continues, model_paths
 
 IDENTITY = {"model.path": "m", "data.train_files": "d"}
 
@@ -24,7 +21,7 @@ def configure(tmp_path):
 
 
 def check_nothing_is_lost(config):
-    RunFolder(config.run.dir).check_nothing_is_lost(config.model_paths)
+    RunFolder(config.run.dir).check_nothing_is_lost(model_paths(config, "train"))
 
 
 def manifest_of(config):
@@ -42,12 +39,6 @@ def test_a_run_dir_that_is_a_file_is_a_mistake(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="cannot write to"):
         RunFolder(tmp_path / "file").lock(pytest.fail)
-
-
-def test_every_listed_key_exists():
-    keys = [*(key for key, _ in config_keys()), "model.config_overrides.rope_scaling"]  # a mapping's own key
-    patterns = [*FIXED_KEYS, *CARRY_KEYS, *MEASURE_KEYS, *READING_KEYS]
-    assert [pattern for pattern in patterns if not matching(keys, pattern)] == []
 
 
 def test_harmless_changes_are_listed(configure):

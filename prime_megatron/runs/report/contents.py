@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from prime_megatron.config.loading import by_dotted_key
+from prime_megatron.config.keys import by_dotted_key
 from prime_megatron.errors import UserError
 from prime_megatron.runs.best_model import better_models, collapse_notice
 from prime_megatron.runs.checkpoints import MANIFEST, Checkpoints

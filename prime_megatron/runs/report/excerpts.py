@@ -110,6 +110,9 @@ def _cut_response(response: dict[str, Any], limit: int) -> dict[str, Any]:
     return {
         **{key: response[key] for key in ("acc", "score", "truncated")},
         **{key: ends(response[key]) for key in ("pieces", "advantages", "process_rewards")},
+        "credit": {
+            shorten(name, 80): ends(values) for name, values in islice(dict(response.get("credit", {})).items(), 16)
+        },
         "steps": [step for step in steps if not cut <= step["end"] < cut + omitted],
         "components": dict(islice(dict(response.get("components", {})).items(), 16)),
         "replies": [

@@ -1,7 +1,12 @@
 // Sampled groups, each token coloured by the credit that it got.
 
-const CREDITS = { process_rewards: "process reward", advantages: "advantage" };
 const PREVIEW_TOKENS = 1200;  // A span for each token is slow by the hundred thousand, so the rest waits for a click.
+
+// A response's kinds of credit, by label: the recipe's process rewards, the advantages trained on, and each source's own.
+function creditsOf(response) {
+  const sources = Object.entries(response.credit).map(([name, values]) => [`credit ${name}`, values]);
+  return new Map([["process reward", response.process_rewards], ["advantage", response.advantages], ...sources].filter(([, values]) => values));
+}
 
 // Blue and orange can be told apart with any common colour blindness.
 function creditColour(value, scale) {
@@ -12,7 +17,7 @@ function creditColour(value, scale) {
 
 // One scale for the group, so that its responses compare; a high percentile, so that one outlier does not bleach it.
 function creditScale(group, credit) {
-  const sizes = Float64Array.from(group.responses.flatMap((response) => response[credit] ?? []).filter(Boolean), Math.abs);
+  const sizes = Float64Array.from(group.responses.flatMap((response) => creditsOf(response).get(credit) ?? []).filter(Boolean), Math.abs);
   return sizes.sort()[Math.floor(0.98 * sizes.length)] ?? 1;
 }
 
@@ -92,7 +97,7 @@ function verdict(acc) {
 }
 
 function responseCard(response, credit, scale, graded) {
-  const values = response[credit] ?? [];
+  const values = creditsOf(response).get(credit) ?? [];
   const colour = (index) => creditColour(values[index], scale);
   const length = response.pieces.length + response.omitted;
   const long = response.pieces.length > PREVIEW_TOKENS;
@@ -129,7 +134,7 @@ function responseCard(response, credit, scale, graded) {
       return [
         [el("span.muted", `token ${number(position(response, index) + 1)} `),
           piece ? el("code", JSON.stringify(piece)) : "adds no text: a stop token, or part of a character"],
-        ...Object.entries(CREDITS).map(([key, name]) => response[key] && [`${name} `, el("b", signed(response[key][index]))]),
+        ...[...creditsOf(response)].map(([name, each]) => [`${name} `, el("b", signed(each[index]))]),
       ];
     },
   });
@@ -159,9 +164,9 @@ function samplesSection(allRuns, view) {
     const sample = run.samples[stepIndex];
     const groupIndex = Math.min(choice.group, sample.groups.length - 1);
     const group = sample.groups[groupIndex];
-    const credits = Object.keys(CREDITS).filter((key) => key === "advantages" || group.responses.some((one) => one[key]));
+    const credits = [...new Set([...group.responses.flatMap((one) => [...creditsOf(one).keys()]), "advantage"])];
     // A step PRM rewards one token a step, and its scores have a column of their own.
-    const usual = group.responses.some((one) => one.step_count) ? "advantages" : credits[0];
+    const usual = group.responses.some((one) => one.step_count) ? "advantage" : credits[0];
     const credit = credits.includes(view.credit) ? view.credit : usual;
     const scale = creditScale(group, credit);
     const control = (label, options, selected, choose) => select(label, options, selected, (index) => {
@@ -181,7 +186,7 @@ function samplesSection(allRuns, view) {
         !run.alone && control("Run", runs.map((one) => one.name), runs.indexOf(run), (index) => (choice.run = runs[index])),
         control("Step", run.samples.map((one) => withWrongCount(one.step, one.groups)), stepIndex, (index) => (choice.step = run.samples[index].step)),
         control("Group", sample.groups.map((one, index) => withWrongCount(index + 1, [one])), groupIndex, (index) => (choice.group = index)),
-        control("Colour by", credits.map((key) => CREDITS[key]), credits.indexOf(credit), (index) => (view.credit = credits[index])),
+        control("Colour by", credits, credits.indexOf(credit), (index) => (view.credit = credits[index])),
         el("span.push.legend", `${signed(-scale)} or less`,
           styled(el("span.scale"), { background: `linear-gradient(to right, ${gradient})` }), `${signed(scale)} or more`)),
       el("p.note", "Best response first. Point at a token, tap it, or use the arrow keys on a response.", cuts.length > 0 && ` Shown: ${cuts.join("; ")}.`),
