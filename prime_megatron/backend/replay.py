@@ -18,7 +18,7 @@ class _Span(NamedTuple):
     start: int
     stop: int
     at: int
-    """Where they begin in the share."""
+    """Where these tokens begin in the share."""
 
 
 def fetch_experts(packs: Sequence[Pack], sequences: Sequences, part: int, parts: int, width: int) -> list[Tensor]:

@@ -22,7 +22,7 @@ _passed_on: set[int] = set()
 
 
 def ranks_of(nproc: int | None) -> tuple[int, bool]:
-    """The number of ranks in the job, and whether this process has to start them."""
+    """Return the number of ranks in the job, and whether this process has to start them."""
     if nproc and "TORCHELASTIC_RUN_ID" in os.environ:
         raise UserError("--nproc starts torchrun, and this process runs under torchrun already")
     return nproc or int(os.environ.get("WORLD_SIZE", 1)), (nproc or 1) > 1
@@ -61,7 +61,7 @@ def launch(ranks: int, arguments: list[str]) -> int:
 
 
 def _cause(failures: "dict[int, ProcessFailure]") -> tuple[int, str | None]:
-    """The job's exit status and last words. When a rank dies, the others crash on their connections to it."""
+    """Find the job's exit status and message. When a rank dies, the others crash on their connections to it."""
     written = [each for each in failures.values() if isinstance(each.message, dict)]
     reports = [(each.exitcode, each.error_file_data["message"]["message"]) for each in written]
     if explained := [report for report in reports if not report[1].startswith((CRASH, DIED))]:

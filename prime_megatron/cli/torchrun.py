@@ -23,7 +23,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _poll_patiently(ranks: SubprocessContext) -> Any:
-    """None tells torchrun that the ranks are still running."""
+    """Poll the ranks, but report them as running (None) while the training ranks save after a rollout rank's death."""
     failed = [rank for rank, handler in ranks.subprocess_handlers.items() if handler.proc.poll()]
     if failed and all(is_survivable(ranks.error_files[rank]) for rank in failed):
         variables = ranks.envs[failed[0]]
@@ -33,7 +33,7 @@ def _poll_patiently(ranks: SubprocessContext) -> Any:
 
 
 def _has_ended(host: str, port: str, restarts: str) -> bool:
-    """The training ranks publish the job's failure once they have saved."""
+    """Whether the job's failure is published, which the training ranks do once they have saved."""
     try:
         return dist.PrefixStore(attempt_prefix(restarts), _store(host, port)).check([FAILURE_KEY])
     except RuntimeError:  # the first node, which keeps the store, has ended

@@ -21,7 +21,7 @@ CACHE_VARIABLES = {
 
 
 def use_local_caches() -> None:
-    """Set the variables that the user has not. Call it before the libraries are imported, when they read them."""
+    """Set the cache variables that the user has not set. Call this before importing the libraries that read them."""
     unset = {name: folder for name, folder in CACHE_VARIABLES.items() if not os.environ.get(name)}
     if os.environ.get("TRITON_HOME"):  # Triton's cache follows it
         unset.pop("TRITON_CACHE_DIR", None)

@@ -30,7 +30,7 @@ def local_world_size() -> int:
 
 
 def choose_device() -> torch.device:
-    """This rank's GPU, started. The CPU only if there is no sign of a GPU, or CUDA_VISIBLE_DEVICES hides them all."""
+    """Start and return this rank's GPU. Return the CPU only if there is no sign of a GPU, or all are hidden."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return torch.device("cpu")
     with warnings.catch_warnings(action="ignore"):  # starting CUDA raises the same cause

@@ -16,13 +16,13 @@ from prime_megatron.support.text import printable
 
 LAUNCHER_PID = "PRIME_MEGATRON_LAUNCHER_PID"
 FAILURE_FILE = "PRIME_MEGATRON_FAILURE_FILE"
-"""Names a file for the job's first failure: its exit status, and from the second line on its message."""
+"""The variable that names a file for the job's first failure: its exit status, and below that its message."""
 CRASH = "The run failed"
-"""Opens the report of an exception that nothing explains."""
+"""The opening words of the report of an exception that nothing explains."""
 DIED = "Error: a rollout rank has died"
-"""Opens the report of the training ranks, which cannot know the signal."""
+"""The opening words of the training ranks' report of a dead rollout rank, whose signal they cannot know."""
 FAILURE_KEY = "failure"
-"""In the job's store: its first failure, which ends every rank."""
+"""The key under which the job's store has its first failure. Every rank exits when that appears."""
 
 _SMALLER_PACKS = "lower actor.max_tokens_per_micro_batch, set model.recompute_activations, raise parallel.tensor"
 _SMALLER_ENGINE = "lower rollout.max_sequences or rollout.gpu_memory_utilization, raise rollout.tensor_parallel"
@@ -67,7 +67,7 @@ class OtherRankFailed(RunError):
 
 
 def attempt_prefix(restarts: str) -> str:
-    """Of the job's keys in the store, which torchrun keeps when it restarts the ranks."""
+    """Return the prefix of this attempt's keys in the store, which torchrun keeps when it restarts the ranks."""
     return f"attempt-{restarts}"
 
 
@@ -87,7 +87,7 @@ def survivable() -> Iterator[None]:
 
 
 def is_survivable(error_file: str) -> bool:
-    """For the rank that torchrun gave this error file."""
+    """Whether the rank that torchrun gave this error file is, or died, inside `survivable`."""
     return bool(error_file) and _marker(error_file).exists()
 
 
@@ -96,7 +96,7 @@ def _marker(error_file: str) -> Path:
 
 
 def tell_launcher(failure: Failure) -> bool:
-    """torchrun ends its summary with the message. Returns whether it is our launcher, which prints that alone."""
+    """Hand the failure to torchrun. Returns whether that is our `--nproc`, which prints the message itself."""
     if path := os.environ.get(FAILURE_FILE):  # torchrun exits 1 for every failure, so a job script reads this
         with suppress(OSError), open(path, "x", encoding="utf-8", errors="backslashreplace") as file:
             file.write(f"{failure.status}\n{failure.message}")

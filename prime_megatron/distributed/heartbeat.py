@@ -7,12 +7,12 @@ class Heartbeat:
     def __init__(self) -> None:
         self.phase = START_UP
         self.beats = 0
-        """0 while no progress is expected."""
+        """The number of signs of progress so far, or 0 while no progress is expected."""
 
     def beat(self, phase: str | None = None) -> None:
         self.phase = phase or self.phase
         self.beats += 1
 
     def pause(self) -> None:
-        """Pauses the stall timer until the next beat, as for a download."""
+        """Pause the stall timer until the next beat, as for a download."""
         self.beats = 0

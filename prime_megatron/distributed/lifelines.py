@@ -24,7 +24,7 @@ class Loss(NamedTuple):
 
 
 class Lifelines:
-    """The first training rank's ends. `places` describes the rollout ranks."""
+    """The first training rank's connections to the rollout ranks, which `places` describes for messages."""
 
     def __init__(self, store: dist.Store, places: list[str]) -> None:
         self._store, self._places = store, places
@@ -36,7 +36,7 @@ class Lifelines:
             watcher.start()
 
     def loss(self, seconds: float = 0) -> Loss | None:
-        """What has happened, waiting so long for it. When one rank dies, others fail on their connections to it."""
+        """Return the loss of a rank, waiting so long for one. A death comes before the failures that it causes."""
         if not self._lost.wait(seconds):
             return None
         if self._dead:
@@ -45,7 +45,7 @@ class Lifelines:
         return Loss(self._places[at], Failure(status, message))
 
     def wait_for_goodbyes(self) -> None:
-        """Returns early if a rank is lost."""
+        """Wait until every rollout rank has said goodbye, or one is lost."""
         for _ in self._watchers:
             self._ended.acquire()
             if self._lost.is_set():
@@ -65,7 +65,7 @@ class Lifelines:
 
 
 class Lifeline:
-    """A rollout rank's end. `at` is its number among them."""
+    """A rollout rank's connection to the first training rank. `at` is its number among the rollout ranks."""
 
     def __init__(self, store: dist.Store, at: int, ranks: int) -> None:
         self._store, self._at = store, at

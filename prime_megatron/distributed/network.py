@@ -26,7 +26,7 @@ def choose_interface(master: str, exchange: Callable[[str], list[str]]) -> None:
 
 
 def _address_towards(host: str) -> str:
-    """This node's address on the route to `host`. Connecting a datagram socket sends nothing."""
+    """Find this node's address on the route to `host`. Connecting a datagram socket sends nothing."""
     for family, kind, _, _, target in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
         try:
             with socket.socket(family, kind) as probe:

@@ -28,7 +28,7 @@ class StopRequests:
 
     @contextmanager
     def gracefully(self) -> Iterator[None]:
-        """Inside, a signal asks for a stop. Outside there is nothing to save, and it ends the process at once."""
+        """Let a signal ask for a stop. Outside this block there is nothing to save, and a signal ends the process."""
         self._graceful = True
         try:
             yield
@@ -68,7 +68,7 @@ def listen() -> int:
 
 
 def exit_now(status: int, message: str | None = None) -> NoReturn:
-    """Without clean-up, which could wait for other ranks for ever. Worker processes follow by themselves."""
+    """End the process without clean-up, which could wait for other ranks for ever. Its workers end with it."""
     if sys.__stderr__ and sys.__stderr__.isatty():
         _tell("\x1b[?25h")  # the progress bar hid the cursor
     if message:

@@ -66,7 +66,7 @@ class Supervisor:
                 self._given.stop.on_signal(number)
 
     def _watch_progress(self) -> None:
-        """Counts its own wake-ups, not the clock, so a job that was suspended as a whole has not stalled."""
+        """End a stalled or orphaned rank. This counts its own wake-ups, so a suspended job has not stalled."""
         under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
         parent = int(os.environ.get(LAUNCHER_PID, os.getppid()))
         heartbeat = self._given.heartbeat
@@ -99,7 +99,7 @@ class Supervisor:
         self._exit(failure, speak=False)
 
     def _fail(self, own: Failure) -> NoReturn:
-        """The first failure is the job's. Later ones are its echoes: closed connections and the like."""
+        """Publish this rank's failure, and exit with the job's first one. Later ones are only its echoes."""
         self._ending.acquire()
         mine = json.dumps([own.status, own.message, self._rank])
         first = [mine]
@@ -115,7 +115,7 @@ class Supervisor:
 
 
 def _kill_suspended_ranks() -> None:
-    """They cannot hear of the failure, and torchrun would wait for them for as long as it allows for a save."""
+    """Kill this node's suspended ranks. They cannot hear of the failure, and torchrun would wait for them."""
     with suppress(psutil.Error):
         for rank in psutil.Process(os.getppid()).children():
             if rank.status() == psutil.STATUS_STOPPED and rank.cmdline() == psutil.Process().cmdline():

@@ -28,7 +28,7 @@ COLLECTIVE_TIMEOUT = timedelta(days=1)
 
 
 def open_store() -> tuple[dist.Store, int, int]:
-    """The job's key-value store, this process's rank, and the number of ranks."""
+    """Connect to the job's key-value store. Returns it, this process's rank, and the number of ranks."""
     if "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
         return dist.HashStore(), 0, 1
     store, rank, size = next(dist.rendezvous("env://"))
@@ -54,12 +54,12 @@ def join_world(opened: tuple[dist.Store, int, int] | None = None) -> torch.devic
 
 
 def host_group() -> dist.ProcessGroup:
-    """All ranks, over gloo: for Python objects and decisions."""
+    """Return the gloo group of all ranks, which carries Python objects and tensors on the host."""
     return _host_group(dist.group.WORLD)
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, on every rank. For small values: each is padded to the size of the largest."""
+    """Return every rank's value, on every rank. Values should be small: each is padded to the largest one's size."""
     values = [value] * dist.get_world_size()
     if len(values) > 1:
         dist.all_gather_object(values, value, group=host_group())
@@ -67,7 +67,7 @@ def gather(value: T) -> list[T]:
 
 
 def broadcast(message: bytes) -> bytes:
-    """Rank 0's message, on every rank."""
+    """Return rank 0's message, on every rank."""
     if dist.get_world_size() == 1:
         return message
     dist.broadcast(size := torch.tensor([len(message)]), 0, host_group())
@@ -78,14 +78,14 @@ def broadcast(message: bytes) -> bytes:
 
 
 def share_out(function: Callable[[int], T], count: int) -> list[T]:
-    """`function` of 0 to `count` - 1, on every rank. Each rank computes its share."""
+    """Return `function` of 0 to `count` - 1 on every rank, with each rank computing a share of them."""
     ranks = dist.get_world_size()
     shares = gather([function(index) for index in range(dist.get_rank(), count, ranks)])
     return [shares[index % ranks][index // ranks] for index in range(count)]
 
 
 def require_agreement(what: str, value: str) -> None:
-    """For what each rank finds out by itself, and nodes that are set up differently would not share."""
+    """Fail unless all ranks have the same value, which nodes that are set up differently would not."""
     _require_equal(what, gather([value, _place(dist.get_rank())]))
 
 
@@ -111,7 +111,7 @@ def leave_world() -> None:
 
 
 def device_bytes(device: torch.device) -> int:
-    """A GPU's memory, or this rank's share of the host's."""
+    """Return the size of a GPU's memory, or of this rank's share of the host's."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total // local_world_size()

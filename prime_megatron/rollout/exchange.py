@@ -32,5 +32,5 @@ class BackgroundGather(Generic[T]):
         return bool(done)
 
     def result(self) -> list[T]:
-        """Every rank's value, once all have given it."""
+        """Return every rank's value, waiting until all have given theirs."""
         return self._values.result()

@@ -18,7 +18,7 @@ class Growth(NamedTuple):
     """How a group has grown since it was last shared."""
 
     rank: int
-    """That has its responses."""
+    """The rank that has generated the group's new tokens."""
     before: Sequence[int]
     after: Sequence[int]
     earlier_experts: np.ndarray | None
@@ -33,14 +33,14 @@ def holds_experts() -> bool:
 
 
 def without_columns(experts: np.ndarray) -> np.ndarray:
-    """What stands for a group's experts on the other ranks: [tokens, 0]."""
+    """Return the [tokens, 0] array that stands for a group's experts on ranks other than 0."""
     return np.zeros((len(experts), 0), np.uint8)
 
 
 def collect_experts(
     own: Mapping[int, Sequence[Response]], growths: Mapping[int, Growth], width: int
 ) -> dict[int, np.ndarray]:
-    """Each group's [tokens, width] on rank 0, and [tokens, 0] elsewhere. Only those of new tokens are sent."""
+    """Return each group's experts: [tokens, width] on rank 0, [tokens, 0] elsewhere. Only new tokens' are sent."""
     collected = {}
     for key, growth in growths.items():
         added = _of_new_tokens(own[key], growth, width) if key in own else None
@@ -66,7 +66,7 @@ def _of_new_tokens(responses: Sequence[Response], growth: Growth, width: int) ->
 
 
 def _interleaved(added: np.ndarray, growth: Growth) -> np.ndarray:
-    """Each response's earlier experts, followed by its new ones."""
+    """Join each response's earlier experts with its new ones."""
     if not any(growth.before):
         return added
     earlier = growth.earlier_experts

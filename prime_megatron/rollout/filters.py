@@ -33,7 +33,7 @@ class Filter:
         self.needs_accuracy = self._name != "mixed" and "acc" in self._keep.names
 
     def __call__(self, group: Group) -> Verdict:
-        """Whether the group passes, or else the reason that the metrics count it under."""
+        """Return `passed`, or else the reason that the metrics count the group under."""
         acc = accuracies(group.grades)
         if self.needs_accuracy and acc.isnan().any():
             return "passed"  # so that sampling ends, and the trainer refuses the grades on every rank

@@ -29,7 +29,7 @@ class ByRoom:
         self._rooms: dict[int, int] = {}
 
     def place(self, number: int, responses: int) -> int | None:
-        """The replica with the most room. None if the group has to wait."""
+        """Choose the replica with the most room, or None if the group has to wait."""
         replica = max(self._rooms, key=self._rooms.__getitem__, default=None)
         if replica is None or self._rooms[replica] <= 0:
             return None

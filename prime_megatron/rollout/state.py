@@ -74,7 +74,8 @@ def oldest_position(data: bytes) -> int:
 def _read_tokens(stored: dict[str, Any], arrays: dict[str, np.ndarray], position: int) -> ResponseArrays:
     stored["lengths_after"] = {int(version): each for version, each in stored["lengths_after"].items()}
     stored["turns"] = [Turns(*each) for each in stored.get("turns") or ()] or None
-    tokens = ResponseArrays(**stored | {name: arrays.get(f"{position}/{name}") for name in _ARRAYS})
+    stored |= {name: arrays.get(f"{position}/{name}") for name in _ARRAYS}
+    tokens = ResponseArrays(**stored)
     if tokens.experts is None or holds_experts():
         return tokens
     return replace(tokens, experts=without_columns(tokens.experts))

@@ -14,12 +14,12 @@ from prime_megatron.rewards.task import Status
 
 @dataclass(frozen=True)
 class StopStrings:
-    """Both engines ask this after every token, so they stop at the same one."""
+    """The strings that end a turn. Both engines check them after every token, so they stop at the same one."""
 
     strings: tuple[str, ...]
     decode: Callable[[Sequence[int]], str]
     code_blocks: bool = False
-    """Also stop where a fenced Python block closes."""
+    """Whether a turn also ends where a fenced Python block closes."""
     in_thinking: bool = False
     """Whether the turn starts inside thinking, where a block is only a draft."""
 
@@ -35,10 +35,12 @@ class StopStrings:
 
 @dataclass(frozen=True)
 class Sampling:
+    """How a response's tokens are drawn, and when it ends."""
+
     max_tokens: int
     stop_ids: frozenset[int]
     temperature: float = 1.0
-    """0 decodes greedily, and reports log-probs at temperature 1."""
+    """A temperature of 0 decodes greedily, and reports log-probs at temperature 1."""
     top_p: float = 1.0
     top_k: int | None = None
     stop_strings: StopStrings | None = None
@@ -48,17 +50,19 @@ class Turns(NamedTuple):
     """Where a response stands with its environment."""
 
     replies: Sequence[Sequence[int]] = ()
-    """Where each starts and ends among the tokens. Their log-probs are 0."""
+    """Where each of the environment's messages starts and ends among the tokens. Their log-probs are 0."""
     awaits_reply: bool = False
     failure: tuple[Status, str] | None = None
 
 
 @dataclass(frozen=True)
 class Response:
+    """One sample of the policy for a prompt, finished or not."""
+
     token_ids: list[int]
-    """Once finished, it ends with a stop token, or the one that completes a stop string, unless truncated."""
+    """The tokens. Unless it is truncated, a finished response ends with a stop token or a stop string's last token."""
     log_probs: list[float]
-    """At the sampling temperature. Comparable with the trainer's only without top-p and top-k."""
+    """The log-probs at the sampling temperature. They match the trainer's only without top-p and top-k."""
     truncated: bool
     finished: bool = True
     experts: bytes = b""
@@ -80,10 +84,10 @@ class Request:
     seeds: list[int]
     sampling: Sampling
     begun: Sequence[Response] = ()
-    """To go on from what `pause` gave. At least one is unfinished."""
+    """The responses to go on from, as `pause` returned them. At least one is unfinished."""
     may_pause: bool = False
     prompt: Prompt | None = None
-    """For an environment."""
+    """The prompt's row, which only an environment reads."""
 
     @property
     def beginnings(self) -> Sequence[Response]:
@@ -94,7 +98,7 @@ class CacheUse(NamedTuple):
     """How full the KV caches were while engines generated."""
 
     steps: int = 0
-    """Decoding steps. 0 for an engine whose cache has no fixed size."""
+    """The number of decoding steps, or 0 for an engine whose cache has no fixed size."""
     usage_sum: float = 0.0
     """The share of the cache in use, summed over those steps."""
     peak_usage: float = 0.0
@@ -130,7 +134,7 @@ class Engine(Protocol):
         """
 
     def room(self) -> int:
-        """How many more responses the engine wants now. It may be given more, which then wait."""
+        """Return how many more responses the engine wants now. It may be given more, which then wait."""
 
     def submit(self, request: Request) -> None:
         """Queue a group. Groups start in the order of submission."""
@@ -145,7 +149,7 @@ class Engine(Protocol):
         """Drop unfinished groups. They are never returned."""
 
     def take_cache_use(self) -> CacheUse:
-        """How full the KV cache has been since the last call."""
+        """Return how full the KV cache has been since the last call."""
 
     def sleep(self) -> None:
         """Give back the memory of the weights and the KV cache. Nothing is unfinished by then."""

@@ -58,7 +58,7 @@ class StepAttention:
         return mixed.view(self._rows, -1)
 
     def _shared_matmul(self, x: Tensor, shared: Tensor) -> Tensor:
-        """[rows * kv_heads, n, a] times [groups * kv_heads, a, b], each row with its group's matrices."""
+        """Multiply [rows * kv_heads, n, a] by [groups * kv_heads, a, b], each row with its group's matrices."""
         matrices, inputs, outputs = shared.shape
         product = torch.bmm(x.index_select(0, self._to_slots).view(matrices, -1, inputs), shared)
         return product.view(-1, x.shape[1], outputs).index_select(0, self._to_rows)

@@ -33,7 +33,7 @@ class DecodeRow:
 
     @classmethod
     def start(cls, request: Request, seed: int, begun: Response) -> "DecodeRow":
-        """A response that goes on draws the numbers that it would have drawn without the pause."""
+        """Start or continue a response. One that goes on draws the numbers that it would have drawn unpaused."""
         source = random.Random(seed)
         for _ in range(2 * len(begun.token_ids)):
             source.random()

@@ -112,7 +112,7 @@ class EmbeddedEngine:
         self.sleep()
 
     def _refills_early(self, joining: int) -> bool:
-        """Rows that join together share one pass over their prompts, but their slots are idle until they do."""
+        """Whether so many rows should join in mid-advance. Waiting shares their prefill, but leaves slots idle."""
         return self._waiting[0].request.may_pause and joining >= REFILL_SHARE * self._max_sequences
 
     def _check(self, request: Request) -> None:

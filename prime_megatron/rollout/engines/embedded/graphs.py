@@ -15,7 +15,7 @@ class Graphs:
         self._state: Hashable = None
 
     def run(self, function: Callable[..., Tensor], inputs: list[Tensor], state: Hashable) -> Tensor:
-        """`function(*inputs)`, valid until the next call. Running it twice must do no harm.
+        """Return `function(*inputs)`, valid until the next call. Running the function twice must do no harm.
 
         `state` must change whenever a tensor that it uses, other than the inputs, moves in memory.
         """
@@ -52,5 +52,5 @@ class Graphs:
 
 @functools.cache
 def _recording_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same one, since cuBLAS keeps a workspace for every stream that it meets."""
+    """Return the one stream for recording graphs, since cuBLAS keeps a workspace for every stream that it meets."""
     return torch.cuda.Stream(device)

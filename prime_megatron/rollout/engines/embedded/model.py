@@ -27,10 +27,10 @@ class Decoder:
         self._scales = torch.tensor(scales, device=self.device)[:, None]
         self._turning = torch.tensor([1.0] * (heads + kv_heads) + [0.0] * kv_heads, device=self.device)[:, None]
         self.chosen_experts: list[Tensor] = []
-        """By the last pass: [T, experts per token] for each layer."""
+        """The experts that the last pass chose: [T, experts per token] for each layer."""
 
     def hidden_states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """[T] -> [T, hidden size]"""
+        """Run the layers on tokens [T], and return their hidden states [T, hidden size]."""
         angles = positions[:, None, None] * self._frequencies
         turns = torch.polar(self._scales, angles * self._turning)  # [T, heads + 2 * kv_heads, D / 2]
         hidden = F.embedding(tokens, self.weights.embedding)

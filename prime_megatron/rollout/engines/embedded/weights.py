@@ -73,7 +73,7 @@ def load_weights(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Weights:
-    """Take the tensors in any order. A layer is fused as soon as it is whole, so that few are ever held twice."""
+    """Load tensors that come in any order. A layer is fused as soon as it is whole, so few are held twice."""
     awaited = {spec.name: spec.shape for spec in tensor_specs(architecture)}
     per_layer = sum(name.startswith("model.layers.0.") for name in awaited)
     outer: dict[str, Tensor] = {}

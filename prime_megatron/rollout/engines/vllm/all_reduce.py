@@ -8,7 +8,7 @@ _SIZES = (2**10, 2**15, 2**21)
 
 
 def custom_all_reduce_fault() -> str | None:
-    """Every rank of the engine calls this. None also where vLLM does not use that kernel."""
+    """Describe a wrong sum from vLLM's custom all-reduce, if it is used and gives one. All its ranks call this."""
     from vllm.distributed import get_tp_group
 
     group = get_tp_group()

@@ -31,7 +31,7 @@ class _Group(NamedTuple):
 
 
 class VllmEngine:
-    """Implements `Engine`. A replica is `config.tensor_parallel` consecutive ranks. It starts asleep."""
+    """An `Engine` that runs vLLM on `config.tensor_parallel` consecutive ranks. It starts asleep."""
 
     reproducible = False
 
@@ -70,7 +70,7 @@ class VllmEngine:
             raise RunError("vLLM could not reset its prefix cache, which was computed with the old weights")
 
     def room(self) -> int:
-        """New groups arrive an advance or two after they are asked for, so it includes those that will end by then."""
+        """Count the responses that could start now, and those that will have ended by the time new groups arrive."""
         can_start = min(self._running.free_slots, max(self._running.spare_tokens(), 0) // GROWTH_TOKENS)
         if not self._running:
             can_start = max(can_start, 1)
@@ -134,7 +134,7 @@ class VllmEngine:
         destroy_model_parallel()
 
     def faults(self) -> list[str]:
-        """For `doctor`, after training: what we rely on, and only a GPU can confirm."""
+        """List what is wrong among the things that only a GPU can confirm. `doctor` asks after some training."""
         if not torch.cuda.is_available():
             return []
         config = self._vllm.vllm_config

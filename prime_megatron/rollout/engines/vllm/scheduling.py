@@ -18,13 +18,13 @@ GROWTH_TOKENS = 512
 
 class _Started(NamedTuple):
     request: Any
-    """The scheduler's, which counts its tokens and preemptions."""
+    """The scheduler's record of the request, which counts its tokens and preemptions."""
     expert_chunks: list[np.ndarray]
-    """vLLM hands these out only for a request that it ends itself, and not for one that is aborted."""
+    """The experts chosen so far, which vLLM itself hands out only for a request that is not aborted."""
 
 
 class RunningRequests:
-    """By name. Their state is the same on all ranks of an engine, so these ranks decide alike."""
+    """The requests inside vLLM, by name. All ranks of an engine see the same state, so they decide alike."""
 
     def __init__(self, vllm: "LLMEngine", max_sequences: int) -> None:
         self._vllm, self._max_sequences = vllm, max_sequences
@@ -43,7 +43,7 @@ class RunningRequests:
         return self._max_sequences - len(self._started)
 
     def spare_tokens(self) -> int:
-        """The free part of the cache, less what the running requests will soon need. It can be negative."""
+        """Return the free part of the cache, less what the running requests will soon need. It can be negative."""
         spare = self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks() * self._scheduler.block_size
         for request, _ in self._started.values():
             spare -= request.num_tokens - request.num_computed_tokens  # all of them, before its start or if preempted

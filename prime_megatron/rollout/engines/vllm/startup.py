@@ -33,7 +33,7 @@ CPU_CACHE_LIMIT_BYTES = 2**30
 def start_vllm(
     folder: Path, architecture: Architecture, config: RolloutConfig, *, dtype: torch.dtype, max_length: int, seed: int
 ) -> "LLMEngine":
-    """An awake engine with random weights. Every rank calls this, because it creates process groups."""
+    """Start vLLM, awake and with random weights. Every rank calls this, because it creates process groups."""
     check_vllm_options(config)
     _check_layout(architecture, config.tensor_parallel)
     on_gpu = torch.cuda.is_available()
@@ -107,7 +107,7 @@ def _check_layout(architecture: Architecture, size: int) -> None:
 
 
 def _set_environment(on_gpu: bool) -> None:
-    """vLLM reads some of these when it is imported."""
+    """Set vLLM's environment variables, some of which it reads when it is imported."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     defaults = {
         "VLLM_NO_USAGE_STATS": "1",
@@ -152,7 +152,7 @@ def gpu_options(config: RolloutConfig) -> dict[str, Any]:
 
 
 def _chooses_graph_sizes(options: dict[str, Any]) -> bool:
-    """vLLM takes the sizes at either level, and refuses two that differ."""
+    """Whether the user sets the CUDA graphs' sizes. vLLM takes them at two levels, and refuses a second setting."""
     levels = options, options.get("compilation_config") or {}
     return any(
         level.get(name) for level in levels for name in ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
@@ -176,7 +176,7 @@ def _require_cpu_ops() -> None:
 
 @contextmanager
 def _process_state_kept() -> Iterator[None]:
-    """vLLM reseeds every global generator, and on a CPU sets variables that our child processes would inherit."""
+    """Undo vLLM's reseeding of the global generators, and the variables that our child processes would inherit."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []
     with torch.random.fork_rng(devices), _variables_kept("RANK", "LOCAL_WORLD_SIZE", "LD_PRELOAD"):
@@ -187,7 +187,7 @@ def _process_state_kept() -> Iterator[None]:
 
 @contextmanager
 def expandable_segments_afterwards() -> Iterator[None]:
-    """Off while vLLM allocates its sleep pool, which cannot have them. Then on, unless the user has decided.
+    """Turn expandable segments off while vLLM allocates its sleep pool, and then on unless the user has decided.
 
     With fixed segments, a few live tensors keep the trainer's freed memory from the driver, and vLLM cannot wake.
     """

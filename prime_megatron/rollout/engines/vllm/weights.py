@@ -13,7 +13,7 @@ from prime_megatron.models.tensors import EMBEDDING, LM_HEAD, tensor_specs
 
 @torch.no_grad()
 def load_weights(model: Any, weights: Iterator[tuple[str, Tensor]], *, shape: Architecture) -> None:
-    """Each tensor's share is copied in place, which keeps CUDA graphs valid, before the next one is drawn.
+    """Copy this rank's share of each tensor into the model in place, which keeps CUDA graphs valid.
 
     `reload_weights` is not used: it holds on to tensors until their layer is complete, and what it redoes afterwards
     matters only to quantised models.
