@@ -102,6 +102,7 @@ def one_rank(toy):
             "resumed": pool.submit(stop_and_resume),
             "unbroken": pool.submit(train, toy, "unbroken"),
             "stale": pool.submit(train, toy, "stale", program=("-c", SYNC_ONLY_ONCE)),
+            "fp8": pool.submit(train, toy, "fp8", "rollout.kv_cache_dtype=fp8", "actor.tis_imp_ratio_cap=2"),
         }
 
 
@@ -117,6 +118,11 @@ def test_without_the_sync_the_gap_shows_it(one_rank):
     assert steps(run_dir)[0]["rollout/logprob_gap"] < MAX_GAP
     with pytest.raises(AssertionError, match="the engine fell behind"):
         assert_engine_follows_trainer(run_dir)
+
+
+def test_an_fp8_cache_only_rounds_the_engines_log_probs(one_rank):
+    plain, rounded = (steps(one_rank[name].result()[0])[0]["rollout/logprob_gap"] for name in ("unbroken", "fp8"))
+    assert 100 * plain < rounded < 0.1
 
 
 def test_a_run_stopped_during_rollout_resumes_with_the_same_state_and_prompts(one_rank):
@@ -140,8 +146,10 @@ def test_pipeline_trainer_feeds_two_split_engines_and_random_delays_do_not_deadl
     # Few places and a long look-ahead, so that groups wait, run and are aborted while the grades trickle in.
     layout = ["parallel.pipeline=2", "rollout.tensor_parallel=2", "--nproc", "4"]
     crowd = ["rollout.max_sequences=6", "rollout.look_ahead_groups=6", "data.max_response_length=48"]
+    crowd.append("rollout.vllm_options.num_gpu_blocks_override=8")
     run_dir, _ = train(toy, "pipeline", *crowd, "reward.workers=2", *layout, reward=RANDOM_DELAYS)
     assert_engine_follows_trainer(run_dir)
+    assert all(0 < each["rollout/kv_cache_usage"] <= each["rollout/kv_cache_peak"] <= 1 for each in steps(run_dir))
 
 
 def test_experts_lora_and_yarn_reach_the_engine(tmp_path):
@@ -183,6 +191,7 @@ def test_reported_experts_line_up_with_the_tokens():
 
 def assert_stale_tokens_were_trained(run_dir):
     records = steps(run_dir)
+    assert any(record.get("rollout/preemptions") == 0 for record in records)
     assert len(records) == STEPS and 1 <= max(record["rollout/staleness"] for record in records) <= 2
     assert max(record.get("rollout/logprob_gap", 0) for record in records) < MAX_GAP
     assert all(0.5 < record["rollout/effective_sample_fraction"] <= 1 + 1e-6 for record in records)
