@@ -73,7 +73,7 @@ class RolloutConfig(Section):
     enforce_eager: bool = False
     """vLLM: do without CUDA graphs."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    """vLLM: `fp8` holds twice the tokens of bfloat16, and needs `actor.tis_imp_ratio_cap`. `auto`: `model.dtype`."""
+    """vLLM: `fp8` holds twice the tokens of bfloat16, and needs importance weights. `auto`: `model.dtype`."""
     custom_all_reduce: bool = True
     """vLLM: an engine's GPUs add small tensors with its own kernel, not NCCL. Turn it off if `doctor` says so."""
     vllm_options: dict[str, JsonValue] = Field(default={})
