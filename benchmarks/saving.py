@@ -44,8 +44,8 @@ def main() -> None:
     steps = EVERY_STEPS * arguments.saves + 2
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"run.dir={folder}", f"run.total_steps={steps}", f"checkpoint.every_steps={EVERY_STEPS}"]
-        # Every step then does the same work, whatever the model has learned.
-        settings += ["data.val_files=[]", "algorithm.filter=none", "rollout.ignore_eos=true"]
+        # Without a filter, every step samples the same number of responses.
+        settings += ["data.val_files=[]", "algorithm.filter=none"]
         gaps = gaps_between_steps(["train", "quickstart", *settings, *arguments.overrides])
         records = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
         size = sum(path.stat().st_size for path in Path(folder).glob(f"checkpoints/step_{steps:06d}/**/*.distcp"))

@@ -65,8 +65,13 @@ def check_continues(manifest: Manifest, config: Config, identity: Identity) -> l
             continue
         if key == TRAIN_FILES and _only_read_differently(manifest, changes, identity):
             changes[key] = f"{key}: the rows are the same, but version {manifest.version} read some of them differently"
-        else:
-            refused.append(changes.get(key, f"{key}: {now.get(key)!r}") + " (the contents differ)")
+            continue
+        refused.append(changes.get(key, f"{key}: {now.get(key)!r}") + " (the contents differ)")
+        if key == TRAIN_FILES and not manifest.contents:
+            refused.append(
+                f"If you have not edited those files, this version reads them differently from version "
+                f"{manifest.version}, as it does lists in CSV cells. Then go on with run.start_from, as below."
+            )
     if refused:
         raise UserError(
             f"{config.run.dir} holds a run of {manifest.step} steps with other settings:\n  "
