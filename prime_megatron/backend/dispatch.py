@@ -35,10 +35,14 @@ class _LinkCopies(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return F.embedding_bag(*ctx.saved_tensors, grad.contiguous(), mode="sum")[:, None], None, None
+        (copies_of_token,) = ctx.saved_tensors
+        return F.embedding_bag(copies_of_token, grad.contiguous(), mode="sum")[:, None], None, None
 
 
 class OrderedDispatcher(MoEAlltoAllTokenDispatcher):
+    reversed_local_input_permutation_mapping: Any
+    """Megatron's name for the token that each copy is of."""
+
     def dispatch_preprocess(self, hidden: Tensor, routing_map: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
         """Copy each token of `hidden`, [tokens, 1, hidden size], once for each of its experts."""
         copies, weights = super().dispatch_preprocess(hidden.detach(), routing_map, probs)
