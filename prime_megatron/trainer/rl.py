@@ -47,7 +47,6 @@ from prime_megatron.trainer.rollout_ranks import RemoteGeneration, dismiss, serv
 from prime_megatron.trainer.samples import sampled_groups
 from prime_megatron.trainer.sampling import environment_notes
 from prime_megatron.trainer.watchdog import Watchdog
-from prime_megatron.workers.engine_gap import MAX_LOGPROB_GAP as MAX_LOGPROB_GAP
 from prime_megatron.workers.engine_gap import EngineGap
 from prime_megatron.workers.implicit_reward import ImplicitRewardWorker
 from prime_megatron.workers.language import LanguageWorker, Lora, Metrics, Scoring, TeacherWorker

@@ -70,7 +70,7 @@ def test_a_stop_does_not_wait_for_gradings(toy, tmp_path, how):
     assert "Stopped after step 0" in job.wait().text
 
 
-@pytest.mark.parametrize("algorithm", ["prime", "rloo", "grpo"])
+@pytest.mark.parametrize("algorithm", ["prime", "rloo", "pure", "grpo"])
 def test_the_outcome_is_the_score_or_the_accuracy(toy, tmp_path, algorithm):
     settings = [*(pure(toy) if algorithm == "pure" else [f"algorithm.name={algorithm}"]), "data.val_files=[]"]
     settings += ["run.total_steps=1", function(tmp_path, "return {'acc': right, 'score': right - 5 * ('0' in text)}")]
