@@ -1,5 +1,6 @@
 """A grading process, the other end of pool.py. It imports only what its tasks turn out to need."""
 
+import functools
 import math
 import os
 import resource
@@ -7,7 +8,7 @@ import signal
 import sys
 import traceback
 from multiprocessing.connection import Connection
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, cast
 
 from prime_megatron.data.chat.thinking import answer_text
@@ -75,15 +76,17 @@ class _Worker:
             answer = None if task.truncated else extraction.last_number(reply)
         if answer is None:
             return Grade.of(0.0, config.wrong_score)
-        right = comparison.compare_plainly(gold, answer)
-        if right is None:
-            self._allow(TimeLimit(_LOADING_SECONDS))
-            from prime_megatron.rewards.math.equivalence import ALGEBRA
-
-            _limit_memory()
-            self._allow(self._usual)
-            right = comparison.compare(gold, answer, ALGEBRA)
+        right = comparison.compare(gold, answer, functools.cache(self._load_algebra))
         return Grade.of(float(right), config.wrong_score, answer=comparison.normal_form(answer))
+
+    def _load_algebra(self) -> ModuleType:
+        """Import sympy outside the grading's time limit, and start that limit again."""
+        self._allow(TimeLimit(_LOADING_SECONDS))
+        from prime_megatron.rewards.math import equivalence
+
+        _limit_memory()
+        self._allow(self._usual)
+        return equivalence
 
     def _grade_code(self, reply: str, tests: Tests) -> Grade:
         from prime_megatron.rewards.code.extraction import find_program

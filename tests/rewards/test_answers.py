@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prime_megatron.rewards.math.comparison import compare_plainly, normal_form
+from prime_megatron.rewards.math.comparison import normal_form
 from prime_megatron.rewards.math.extraction import gold_answer, last_number, marked_answer
+from prime_megatron.rewards.math.numbers import compare_numbers
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 prose = st.text("abc xyz 0123.,{}$\n", max_size=40)
@@ -48,7 +49,7 @@ def test_unmarked_text_has_no_answer(text):
 def test_no_text_raises(pieces):
     text = "".join(pieces)
     for answer in filter(None, (marked_answer(text), last_number(text))):
-        assert compare_plainly("12345", answer) in (False, None)
+        assert compare_numbers("12345", answer) in (False, None)
         assert normal_form(answer) is not None
 
 
@@ -61,9 +62,9 @@ def test_last_number(before, number, style):
 @seeded
 @given(st.fractions(), st.fractions())
 def test_fractions_compare_exactly(one, other):
-    assert compare_plainly(str(one), rf"\dfrac{{{2 * one.numerator}}}{{{2 * one.denominator}}}") is True
-    assert compare_plainly(str(one), str(other)) is (one == other)
-    assert compare_plainly(str(one), str(one + Fraction(1, 10**30))) is False
+    assert compare_numbers(str(one), rf"\frac{{{2 * one.numerator}}}{{{2 * one.denominator}}}") is True
+    assert compare_numbers(str(one), str(other)) is (one == other)
+    assert compare_numbers(str(one), str(one + Fraction(1, 10**30))) is False
 
 
 @pytest.mark.parametrize(

@@ -11,17 +11,21 @@ from pathlib import Path
 
 import pytest
 
+from prime_megatron.rewards.math import equivalence
 from prime_megatron.rewards.math.comparison import compare, has_more_parts, normal_form
-from prime_megatron.rewards.math.equivalence import ALGEBRA
 from prime_megatron.rewards.math.extraction import gold_answer, marked_answer
 
 LINES = (Path(__file__).parent / "beside_a_value.txt").read_text(encoding="utf-8").splitlines()
 
 
+def algebra():
+    return equivalence
+
+
 def is_right(response, truth):
     gold = gold_answer(truth)
     answer = marked_answer(response, gold)
-    return answer is not None and compare(gold, answer, ALGEBRA)
+    return answer is not None and compare(gold, answer, algebra)
 
 
 @pytest.mark.parametrize("line", [line for line in LINES if line and not line.startswith("#")])
@@ -95,5 +99,5 @@ def test_no_answer_raises():
     for _ in range(300):
         answer, other = ("".join(rng.choices(pieces, k=rng.randint(1, 6))) for _ in range(2))
         assert isinstance(normal_form(answer), str) and not has_more_parts(answer, answer)
-        assert not compare("12345", answer, ALGEBRA) and not compare(answer, "12345", ALGEBRA)
-        assert compare(answer, other, ALGEBRA) in (True, False)
+        assert not compare("12345", answer, algebra) and not compare(answer, "12345", algebra)
+        assert compare(answer, other, algebra) in (True, False)

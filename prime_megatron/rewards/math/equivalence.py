@@ -11,10 +11,7 @@ import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 from math_verify.grader import is_assignment_relation, is_equation
 
-from prime_megatron.rewards.math.comparison import Algebra
 from prime_megatron.rewards.math.numbers import DECIMAL_PLACES, is_rounding, last_place
-from prime_megatron.rewards.math.reading import AND, OR
-from prime_megatron.rewards.math.tokens import joined, tokenise
 
 # Its time limits are off, because the pool keeps them, and it would warn of that.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -25,26 +22,18 @@ _EXTRACTION = [LatexExtractionConfig(boxed_match_priority=0, normalization_confi
 _DIGITS = 20
 _MAX_DIGITS = 1000  # to which terms may cancel before their sum is taken for one that may be 0
 _TINY = 1e-10
-_APPROXIMATION = Fraction(1, 20)
 
 _BASE = re.compile(r"\d_\{?(\d+)\}?$")
 _SET_BUILDER = re.compile(r"\\\{ ?[a-zA-Z] ?(?:\\in ?\\mathbb\{R\} ?)?(?:\||\\mid|:)(.+)\\\}")
-_LETTER = re.compile(r"\\(?:mathbb|text|begin|end) ?\{[^{}]*\}|\\[a-zA-Z]+|([a-zA-Z])")
-# What the parser misreads, and how it is written for it.
-_REWRITES = [
-    (re.compile(r"(?<![_^\d])(\d+) ?\(|(?<=\d) (?=\d)"), lambda found: rf"{found[1]}\cdot(" if found[1] else "?"),
-    # As programs print numbers. 2e-1 is a formula.
-    (
-        re.compile(r"(?<![\w.])(?=\d+\.|\d+[eE](?:[-+]\d\d|\d))([\d.]+)[eE]([-+]?)0*(\d+)\b"),
-        lambda found: rf"{found[1]}\times 10^{{{found[2]}{found[3]}}}",
-    ),
-    # It takes variables for complex only if an i stands apart, and a real i is unequal to a complex one.
-    (re.compile(r"(?<=\d)i\b"), lambda _: " i"),
-]
+_PRODUCT = re.compile(r"(?<![_^\d])(\d+) ?(?=\()")
+# As programs print numbers. 2e-1 is a formula.
+_E_NOTATION = re.compile(r"(?<![\w.])(?=\d+\.|\d+[eE](?:[-+]\d\d|\d))([\d.]+)[eE]([-+]?)0*(\d+)\b")
+_IMAGINARY_UNIT = re.compile(r"(?<=\d)i\b")
+_DIGITS_APART = re.compile(r"\d \d")
 
 
 def equivalent(gold: str, answer: str) -> bool:
-    expected, given = map(_parse, _with_capitals_apart(gold, answer))
+    expected, given = _parse(gold), _parse(answer)
     if isinstance(expected, sympy.Set) or isinstance(given, sympy.Set):
         expected, given = (_solution_set(side) if _is_inequality(side) else side for side in (expected, given))
     if expected is None or given is None or is_equation(expected) != is_equation(given):
@@ -60,12 +49,6 @@ def equivalent(gold: str, answer: str) -> bool:
     return verify(expected, given, float_rounding=DECIMAL_PLACES, allow_set_relation_comp=True, timeout_seconds=None)
 
 
-def is_close(exact: str, rounded: str) -> bool:
-    r"""Say whether `exact \approx rounded` may hold."""
-    measured = _gap(_parse(exact), _parse(rounded))
-    return measured is None or bool(measured[0] <= _APPROXIMATION * measured[1])
-
-
 def states_value(left: str, right: str, is_gold: bool) -> bool:
     """Say whether `left = right`, whose sides are not equivalent, gives the value of a quantity, as `a + b = 5` does.
 
@@ -73,11 +56,13 @@ def states_value(left: str, right: str, is_gold: bool) -> bool:
     the answer as a whole.
     """
     quantity, value = _parse(left), _parse(right)
-    if not isinstance(quantity, sympy.Expr):
-        return not isinstance(quantity, sympy.Basic | sympy.MatrixBase) and not left[0].isdigit()
+    if not isinstance(quantity, sympy.Basic | sympy.MatrixBase):  # a name such as \angle ABC
+        return not left[0].isdigit()
     variables = quantity.free_symbols
     if variables == getattr(value, "free_symbols", set()):
         return quantity.has(sympy.core.function.AppliedUndef)
+    if not isinstance(quantity, sympy.Expr):
+        return isinstance(quantity, sympy.Tuple | sympy.Interval)
     if is_gold:
         return is_assignment_relation(sympy.Eq(quantity, 0, evaluate=False))
     if len(variables) == 1 and not quantity.is_Symbol and quantity.is_polynomial():
@@ -85,39 +70,25 @@ def states_value(left: str, right: str, is_gold: bool) -> bool:
     return True
 
 
-ALGEBRA = Algebra(equivalent, is_close, states_value)
-
-
-def _with_capitals_apart(*formulas: str) -> list[str]:
-    """The parser takes R for r, which is right only until a formula has both."""
-    letters = [set(_LETTER.findall(formula)) for formula in formulas]
-    capitals = {letter for each in letters for letter in each if letter.isupper() and letter.lower() in each}
-
-    def rename(found: re.Match[str]) -> str:
-        return rf"\hat{{{found[1]}}}" if found[1] in capitals else found[0]
-
-    return [_LETTER.sub(rename, formula) for formula in formulas]
-
-
 @lru_cache(maxsize=4096)
 def _parse(formula: str) -> Any:
     """Return the whole formula as a sympy object, or as math-verify's text for it if it cannot be parsed."""
     if builder := _SET_BUILDER.fullmatch(formula):
-        signs = {"or": OR, "and": AND, ",": AND}
-        return _solutions(
-            joined([each._replace(text=signs.get(each.text, each.text)) for each in tokenise(builder[1])])
-        )
-    if OR in formula or AND in formula:
+        return _solutions(builder[1])
+    if "‹or›" in formula or "‹and›" in formula:
         return _solutions(formula)
-    for pattern, rewrite in _REWRITES:
-        formula = pattern.sub(rewrite, formula)
+    if _DIGITS_APART.search(formula):  # it reads "1 2" and "1(2)" as mixed numbers, equal to 3
+        return None
+    formula = _E_NOTATION.sub(r"\1\\times 10^{\2\3}", _PRODUCT.sub(r"\1\\cdot", formula))
+    # It takes variables for complex only if an i stands apart, and a real i is unequal to a complex one.
+    formula = _IMAGINARY_UNIT.sub(" i", formula).replace("‹", r"\text{").replace("›", "}")
     parsed = parse(rf"\boxed{{{formula}}}", _EXTRACTION, extraction_mode="first_match", parsing_timeout=None)
     return parsed[0] if parsed else None
 
 
 def _solutions(condition: str) -> Any:
     """Return the set of the values that satisfy inequalities or equations joined by "or" and "and"."""
-    relations = [[_parse(part.strip()) for part in each.split(AND)] for each in condition.split(OR)]
+    relations = [[_parse(part.strip()) for part in each.split("‹and›")] for each in condition.split("‹or›")]
     alternatives = [list(map(_solution_set, each)) for each in relations]
     if any(part is None for parts in alternatives for part in parts):
         return None
@@ -141,18 +112,14 @@ def _solution_set(relation: Any) -> Any:
         return None
 
 
-def _gap(expected: Any, given: Any) -> tuple[Any, Any] | None:
-    """Return how far apart two formulas are at a point, and the first one's size there. None when in doubt."""
+def _compare_values(expected: Any, given: Any, place: Fraction) -> bool | None:
+    """Say whether two formulas are equal, if their values at one point settle it."""
     if not all(isinstance(side, sympy.Expr) and not side.is_Matrix for side in (expected, given)):
         return None
-    names = sorted({str(symbol) for symbol in expected.free_symbols | given.free_symbols})
-    point = {
-        symbol: sympy.Rational(37 + 11 * names.index(str(symbol)) ** 2, 53)
-        for symbol in expected.free_symbols | given.free_symbols
-    }
-    point |= {
-        decimal: sympy.Rational(str(decimal)) for side in (expected, given) for decimal in side.atoms(sympy.Float)
-    }
+    symbols = expected.free_symbols | given.free_symbols
+    names = sorted(set(map(str, symbols)))
+    point = {symbol: sympy.Rational(37 + 11 * names.index(str(symbol)) ** 2, 53) for symbol in symbols}
+    point |= {each: sympy.Rational(str(each)) for each in expected.atoms(sympy.Float) | given.atoms(sympy.Float)}
     try:
         first, second = (side.xreplace(point).doit() for side in (expected, given))
         # Equal terms cancel exactly, so that 3 + 7^-80 is told from 3.
@@ -163,19 +130,13 @@ def _gap(expected: Any, given: Any) -> tuple[Any, Any] | None:
             finer = abs(difference.evalf(2 * _DIGITS, maxn=limit, strict=True))
             if abs(gap - finer) > _TINY * finer:
                 return None
-        return (gap, size) if size.is_finite and gap.is_finite else None
+        if not (size.is_finite and gap.is_finite):
+            return None
+        if gap and not is_rounding(gap, size, place):
+            return False
     except Exception:  # noqa: BLE001 - sympy raises errors of every kind on formulas that have no numeric value
         return None
-
-
-def _compare_values(expected: Any, given: Any, place: Fraction) -> bool | None:
-    """Say whether two formulas are equal, where their values at a point settle it."""
-    measured = _gap(expected, given)
-    if measured is None:
-        return None
-    if measured[0] and not is_rounding(*measured, place):
-        return False
-    return None if expected.free_symbols or given.free_symbols else True
+    return None if symbols else True
 
 
 def _constants(value: Any) -> list[Any]:

@@ -3,7 +3,6 @@
 import math
 import re
 from contextlib import suppress
-from itertools import pairwise
 from typing import Any
 
 from prime_megatron.data.boxes import BOX, box_content
@@ -11,7 +10,7 @@ from prime_megatron.data.reprs import parse_repr
 from prime_megatron.data.values import BadRow
 from prime_megatron.rewards.math import words
 from prime_megatron.rewards.math.comparison import has_more_parts, normal_form
-from prime_megatron.rewards.math.numbers import MAX_ANSWER_CHARACTERS, plain_number
+from prime_megatron.rewards.math.numbers import MAX_ANSWER_CHARACTERS
 from prime_megatron.rewards.reply import tagged_answer
 
 MAX_BOXES = 64
@@ -38,6 +37,10 @@ _BETWEEN_BOXES = re.compile(
     r"(?:[\s$,;/*&-]|\\[()\[\],; \\]|\\q?quad|\\text\s*\{|\}"
     r"|\b(?:and|or|maybe|perhaps|possibly)\b|\b[a-zA-Z](?:_\{?\w\}?)?\s*&?=)*"
 )
+_ADDING = {"other", "another", "also", "alternatively", "case"}
+_CONCLUDING = {"so", "thus", "hence", "therefore", "total", "sum", "final", "answer"}
+_CORRECTING = {"but", "wait", "actually", "instead", "rather", "mistake", "wrong", "correction"}
+_POINTING = {"see", "as", "shown", "given", "boxed", "box", "in", "the", "above"}
 
 
 def marked_answer(reply: str, gold: str = "") -> str | None:
@@ -97,8 +100,10 @@ def _boxed_answer(reply: str, boxes: list[re.Match[str]], gold: str) -> str:
             break
         first -= 1
     if first == len(boxes) - 1:
-        between = [word.strip(".,:;!*$") for word in reply[ends[-2] : boxes[-1].start()].lower().split()]
-        if words.adds_a_value(between) or (has_more_parts(gold, last) and not words.corrects(between)):
+        between = {word.strip(".,:;!*$") for word in reply[ends[-2] : boxes[-1].start()].lower().split()}
+        adds = len(between) <= 12 and between & _ADDING and not between & _CONCLUDING
+        corrects = len(between) <= 24 and between & _CORRECTING
+        if not corrects and (adds or has_more_parts(gold, last)):
             first = 0
     parts = (part for part in contents[first:] if 0 < len(part) <= MAX_ANSWER_CHARACTERS)
     return ", ".join({normal_form(part): part for part in parts}.values())
@@ -112,11 +117,13 @@ def _without_markdown(line: str) -> str:
 
 
 def _restates(sentence: str, boxed: str) -> bool:
-    """Say whether a sentence after a box only points to it, or states its value, after any verb, and no other."""
+    """Say whether a sentence after a box only points to it, or states its value first and denies nothing."""
     said = [word.strip(".,:!*") for word in sentence.lower().split()]
-    if words.points_to_box(said):
-        return True
-    numbers = set(map(normal_form, _NUMBER_IN_TEXT.findall(sentence)))
-    others = [word for word in said if not plain_number(word.strip("$\\()"))]
-    verbs = [word for word, after in pairwise(said) if after not in others and word.endswith(("s", "ed"))]
-    return len(others) > 2 and bool(verbs) and numbers == {normal_form(boxed)} and words.is_name(others)
+    if not (number := _NUMBER_IN_TEXT.search(sentence)):
+        return bool(said) and _POINTING.issuperset(said)
+    before, after = (
+        text.replace("\\)", "").strip("$*(). ").removesuffix("\\").lower().split()
+        for text in sentence.split(number[0], 1)
+    )
+    is_stated = len(before) > 1 and before[-1].endswith(("s", "ed")) and "".join(after[:1]).rstrip(",").isalpha()
+    return is_stated and normal_form(number[0]) == normal_form(boxed) and words.is_neutral(said)

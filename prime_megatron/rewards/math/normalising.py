@@ -6,92 +6,94 @@ import re
 import unicodedata
 from fractions import Fraction
 
-from prime_megatron.data.boxes import box_content
+from prime_megatron.rewards.math import words
 
 _SYMBOLS = str.maketrans(
     {"−": "-", "–": "-", "⁄": "/", "°": r"^\circ ", "∅": r"\emptyset ", "∞": r"\infty ", "π": r"\pi ", "θ": r"\theta "}
     | {"×": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ", "÷": r"\div ", "±": r"\pm ", "∪": r"\cup ", "∩": r"\cap "}
     | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "∈": r"\in ", "ℝ": r"\mathbb{R}", "℃": r"^\circ C", "℉": r"^\circ F"}
-    | {"ℤ": r"\mathbb{Z}", "ℕ": r"\mathbb{N}", "≈": r"\approx ", "∀": r"\forall ", "√": r"\sqrt ", "∛": r"\sqrt[3]"}
-    | {"’": "'", "、": ",", "。": ".", "或": " or ", "和": " and ", "✅": "", "✓": "", "✔": "", "\ufe0f": ""}
-    | {part: r"\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", part).split("⁄")) for part in "¼½¾⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"}
+    | {"≈": r"\approx ", "√": r"\sqrt ", "∛": r"\sqrt[3]", "’": "'", "✅": "", "‹": "<", "›": ">"}
+    | {part: r"\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", part).split("⁄")) for part in "¼½¾⅓⅔⅕⅙⅛⅜⅝⅞"}
 )
-_SIZES = [rf"\{size}{side}" for size in ("big", "Big", "bigg", "Bigg") for side in ("", "l", "r", "m")]
+_SIZES = [rf"\{size}{side}" for size in ("big", "Big", "bigg", "Bigg") for side in ("", "l", "r")]
 _SPELLINGS = (
-    dict.fromkeys([*_SIZES, *r"\left \right \middle \displaystyle \textstyle \limits \! \,".split()], "")
-    | dict.fromkeys(r"\$ \pounds \euro \yen \textdollar \texteuro \textsterling \rm \bf".split(), " ")
-    | dict.fromkeys([*r"$ \( \) \[ \] ~ \; \: \quad \qquad".split(), "\\ "], " ")
-    | dict.fromkeys(r"\textbf \textrm \textit \textnormal \textsf \mathrm \mathbf \mathit \mbox".split(), r"\text")
-    | dict.fromkeys(r"\dfrac \tfrac \cfrac".split(), r"\frac")
-    | dict.fromkeys(r"\dbinom \tbinom".split(), r"\binom")
-    | dict.fromkeys(r"\leq \leqslant <=".split(), r"\le ")
-    | dict.fromkeys(r"\geq \geqslant >=".split(), r"\ge ")
-    | dict.fromkeys(r"\ldots \cdots".split(), r"\dots")
-    | {"==": "=", r"\neq": r"\ne", " != ": r" \ne ", r"\lt": "<", r"\gt": ">", r"\varnothing": r"\emptyset", "%": r"\%"}
-    | {r"\lbrace": r"\{", r"\rbrace": r"\}", r"\degree": r"^\circ", r"\textdegree": r"^\circ", r"\boldsymbol": r"\text"}
-    | {r"\lor": " or ", r"\vee": " or ", r"\land": " and ", r"\wedge": " and ", r"\forall": " for all "}
+    dict.fromkeys([*_SIZES, *r"\left \right \middle \displaystyle \textstyle \therefore \! \,".split()], "")
+    | dict.fromkeys([*r"$ \$ \pounds \euro \yen \textdollar \( \) \[ \] ~ \; \: \quad \qquad".split(), "\\ "], " ")
+    | dict.fromkeys(r"\textbf \textrm \textit \textnormal \mathrm \mathbf \mathit \mbox".split(), r"\text")
+    | {r"\dfrac": r"\frac", r"\tfrac": r"\frac", r"\cfrac": r"\frac", r"\dbinom": r"\binom", r"\neq": r"\ne"}
+    | {r"\leq": r"\le", r"\leqslant": r"\le", "<=": r"\le ", r"\geq": r"\ge", r"\geqslant": r"\ge", ">=": r"\ge "}
+    | {r"\varnothing": r"\emptyset", r"\degree": r"^\circ", r"\lor": " or ", r"\land": " and ", r"\forall": " for all "}
+    | {r"\langle": "(", r"\rangle": ")", r"\&": " and ", "%": r"\text{ percent}", r"\%": r"\text{ percent}"}
 )
-_ARGUMENTS = {r"\frac": 2, r"\binom": 2, r"\sqrt": 1, r"\mathbb": 1, r"\pmod": 1}
+_FUNCTIONS = frozenset("sin cos tan cot arcsin arccos arctan log ln exp pi".split())
 
-_COMMAND = re.compile(r"\\[a-zA-Z]+|\\.|[<>=]=| != |[$~%]")
+_COMMAND = re.compile(r"\\[a-zA-Z]+|\\.|[<>]=|[$~%]")
 _POWER = re.compile(r"[⁺⁻⁰¹²³⁴-⁹]+")
 _THOUSANDS = re.compile(r"(?<=\d)(?:,\\! ?|\{,\})(?=\d{3}(?!\d))")
 _MIXED_NUMBER = re.compile(r"(?<![\d.^_/])(\d+) (\d+)/(\d+)(?![\d.])")
 _REPEATING = re.compile(r"(?<![\d.])(\d{0,30})\.(\d{0,30})\\(?:overline|bar) ?(?:\{(\d{1,30})\}|(\d))")
+_ARGUMENT = r" ?(\{(?:[^{}]|\{[^{}]*\})*\}|\\[a-zA-Z]++(?!\{)|\w)"
+_TWO_ARGUMENTS = re.compile(rf"(\\frac|\\binom)(?![a-zA-Z]{{3}}){_ARGUMENT}{_ARGUMENT}")
+_ROOT = re.compile(r"(\\sqrt(?:\[\w+\])?) ?(\d*\.?\d+|\([^()]*\)|\\[a-zA-Z]++(?!\{))")
+_DEGREES = re.compile(r"\^ ?(?:\{ ?\\circ ?\}|\\circ)(?: ?([CF])\b)?")
+_TEXT = re.compile(r"\\text ?\{((?:[^{}]|\{[^{}]*\})*)\}")
+_LETTERS = re.compile(r"(?<![\\‹a-zA-Z])[^\W\d_]+(?:(?<=[a-z]{3})-[a-z]{3,}|'[a-z]+)*")
+_BARE_UNIT = re.compile(
+    r"(?:(?<=[\d}])|(?<=\d\^\{)) ?((?:[ckm]m|kg|ft|lbs?|oz|mph|sq|st|nd|rd|th|m/s)(?:/[hs])?)\b(?! ?[-+_])"
+)
+_PHRASE = re.compile(
+    r"(?<![\\\w^_+*/‹'])(?<![+*/] |\w-|\w\{)"  # not in a command, its argument or a formula
+    r"[a-zA-Z][a-zA-Z']*+(?:(?:,? |-)[a-zA-Z][a-zA-Z']*+)*(?! ?[+_›])"
+)
 
 
 def normalise(answer: str) -> str:
-    """Return the answer as LaTeX without what changes only its looks: delimiters, sizes, spacing and currency."""
+    """Return the answer as LaTeX without delimiters, sizes, spacing or currency, and with each word as `‹word›`."""
     if not answer.isascii():
         answer = _POWER.sub(lambda power: f"^{{{unicodedata.normalize('NFKC', power[0])}}}", answer)
         answer = unicodedata.normalize("NFKC", answer.translate(_SYMBOLS))
-        answer = "".join(" " if unicodedata.category(c) == "Sc" and c != "$" else c for c in answer)
+        answer = "".join(" " if unicodedata.category(c) == "Sc" else c for c in answer)
     answer = _THOUSANDS.sub("", " ".join(answer.split())).replace("{,}", ",")
     if r"\begin" not in answer:  # text that was escaped twice
         answer = answer.replace("\\\\", "\\")
     answer = " ".join(_COMMAND.sub(_respelt, answer).split())
-    answer = _MIXED_NUMBER.sub(r"\1\\frac{\2}{\3}", _with_braces(answer))
-    return _REPEATING.sub(_as_fraction, answer).removesuffix(".").strip()
+    # The parser misreads arguments without braces, as in \frac\pi7. Nobody means one digit by √12.
+    answer = _TWO_ARGUMENTS.sub(lambda found: found[1] + _braced(found[2]) + _braced(found[3]), answer)
+    answer = _ROOT.sub(r"\1{\2}", _MIXED_NUMBER.sub(r"\1\\frac{\2}{\3}", answer))
+    answer = _DEGREES.sub(r"\\text{ degrees \1}", _REPEATING.sub(_as_fraction, answer))
+    answer = _TEXT.sub(_marked_text, _BARE_UNIT.sub(r"\\text{ \1}", answer))
+    return " ".join(_PHRASE.sub(_marked_phrase, answer).split()).rstrip(".,; ")
 
 
 def _respelt(command: re.Match[str]) -> str:
     spelling = _SPELLINGS.get(command[0], command[0])
-    if not spelling and command.string[command.end() : command.end() + 1].isalpha():
-        return " "  # \pi\,r is not \pir
-    return spelling
+    is_before_letter = command.string[command.end() : command.end() + 1].isalpha()
+    return " " if is_before_letter and not spelling else spelling  # \pi\,r is not \pir
 
 
-def _with_braces(answer: str) -> str:
-    r"""Put braces around bare arguments, as in `\frac\pi7`, which the parser misreads."""
-    for command in reversed(list(_COMMAND.finditer(answer))):
-        at = command.end()
-        if command[0] == r"\sqrt" and answer.startswith("[", at):
-            at = answer.find("]", at) + 1 or at
-        for _ in range(_ARGUMENTS.get(command[0], 0)):
-            rest = answer[at:].lstrip()
-            if rest.startswith("{"):
-                length = box_content(rest, 0)[1]
-                argument = rest[:length]
-            else:
-                length = _bare_length(rest, command[0])
-                argument = f"{{{rest[:length]}}}"
-            answer = answer[:at] + argument + rest[length:]
-            at += len(argument)
-    return answer
+def _braced(argument: str) -> str:
+    return argument if argument.startswith("{") else f"{{{argument}}}"
 
 
-def _bare_length(text: str, command: str) -> int:
-    """Return the length of the argument that starts `text`. Nobody who writes √12 or √(x+1) means one character."""
-    if inner := _COMMAND.match(text):
-        end = inner.end()
-        for _ in range(_ARGUMENTS.get(inner[0], 0)):
-            end = box_content(text, end)[1]
-        return end
-    if command not in (r"\sqrt", r"\pmod"):
-        return 1
-    if text.startswith("("):
-        return box_content(text.replace("(", "{").replace(")", "}"), 0)[1]
-    return len(text) - len(text.lstrip("0123456789.")) or 1
+def _marked(letters: re.Match[str], single_letters: str) -> str:
+    if letters[0] in _FUNCTIONS:
+        return f"\\{letters[0]} "
+    is_word = len(letters[0]) > 1 or letters[0] in single_letters or letters[0] >= "\u4e00"
+    return f"‹{letters[0].lower()}›" if is_word else letters[0]
+
+
+def _marked_text(text: re.Match[str]) -> str:
+    """Mark the words in text. A single letter there is a variable or a choice, unless it is a unit's symbol."""
+    symbols = "amgshlLJWNVKF" + ("C" if "degrees" in text.string else "")
+    return " " + _LETTERS.sub(lambda letters: _marked(letters, symbols), text[1].replace(r"\text", "")) + " "
+
+
+def _marked_phrase(phrase: re.Match[str]) -> str:
+    """Mark the words outside text, where letters are a product of variables unless some of them look like a word."""
+    found = [word.lower() for word in _LETTERS.findall(phrase[0]) if len(word) > 1 and word not in ("sqrt", "infinity")]
+    if not any(len(word) > 3 or words.is_known(word) or word in _FUNCTIONS for word in found):
+        return phrase[0]
+    return _LETTERS.sub(lambda letters: _marked(letters, "aI" if len(found) > 1 else ""), phrase[0])
 
 
 def _as_fraction(decimal: re.Match[str]) -> str:

@@ -1,252 +1,178 @@
 """From an answer's text to its parts, each without the words that may stand beside a value."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
 from prime_megatron.rewards.math import words
 from prime_megatron.rewards.math.normalising import normalise
-from prime_megatron.rewards.math.tokens import Token, as_words, joined, outermost, runs, tokenise
 
-OR, AND = r" \lor ", r" \land "
-INEQUALITIES = frozenset(("<", ">", r"\le", r"\ge", r"\ne"))
-_SEPARATORS = (",", ";", "and", "or")
-_EQUALS = ("=", r"\approx", r"\in")
-_ASIDES = ("is", "are", "when", "where", "for", "with", "which", "at", "achieved", "attained")
-_CONCLUDING = (r"\therefore", r"\Rightarrow", r"\implies")
-_MAX_SIGNS = 4
-
-_DEGREES = re.compile(r"\^ ?(?:\{ ?\\circ ?\}|\\circ)(?: ?([CF])\b)?")
-_CHOICE = re.compile(r"\( ?([A-E]) ?\)|([A-E])(?:[.):]|$)")
+INEQUALITIES = ("<", ">", r"\le", r"\ge", r"\ne")
+WORD = re.compile(r"‹([^›]*)›")
+_OPENING, _CLOSING = ("(", "[", "{", r"\{", r"\begin"), (")", "]", "}", r"\}", r"\end")
+# 1,200 is one number, and 1,2,300 is a list.
+_TOKEN = re.compile(r"‹[^›]*›|\\[a-zA-Z]+|\\.|(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)|.")
+_CHOICE = re.compile(r"\( ?([A-E]) ?\)|\b([A-E])(?:[.)]|$|(?= ‹is›))")
+_STATEMENT = re.compile(r"[›:,] (?=[^‹=:,.])(?!\\in\b|\\approx)|‹answer› ‹is› ")
+_DOMAIN = re.compile(
+    r"(?:,? ‹(?:for|where|with)› |, (?=[a-z] ?\\in ?\\mathbb)| \((?=[a-z] ?\\in))"
+    r"[^=]+?(?=$|,? ‹(?:and|or)› [^‹]*=)"  # up to the end, or to the next equation
+)
+# A value, then only words and what joins the words of a unit: m/s^2, (cm), ^{th}.
+_UNIT = re.compile(
+    r"([^‹]+?) ?((?:\^|\\frac)?[{(]? ?‹[^›]*›(?:‹[^›]*›|[ /(){}.']|\\cdot|\^\{?-?\d|(?<=/)[a-z])*)"
+    r"|([\d.,]+) ([mgsLA])"
+)
 
 
 class Side(NamedTuple):
     """A value, or one side of an equation."""
 
-    formulas: tuple[str, ...]
-    words: tuple[str, ...] = ()
-    """Empty for a plain value. Otherwise the words that could not be dropped, with a stand-in for each formula."""
+    text: str
+    """A formula. It holds the words that could not be dropped."""
     units: frozenset[str] = frozenset()
-    is_approximate: bool = False
-    r"""Whether `\approx` stands before it."""
+    """Its units of measurement, and the conditions on its variables."""
 
 
-class Part(NamedTuple):
-    """One value of a list, as the sides of `x = 1/2 = 0.5`. Most have one side."""
-
-    sides: tuple[Side, ...]
-    conditions: frozenset[str] = frozenset()
-    r"""What was said of its variables, such as `k \in \mathbb{Z}`."""
+Part = tuple[Side, ...]
+"""One value of a list, as the sides of `x = 1/2 = 0.5`. Most have one side."""
 
 
 class Reading(NamedTuple):
     parts: tuple[Part, ...]
-    text: str
-    """The normalised answer, without `\\text`."""
     letter: str = ""
-    """Of a multiple-choice option. The parts are then the option's value, if that is given."""
+    """The letter of a multiple-choice option. The parts are then the option's value, if that is given."""
     is_set: bool = False
     """Whether the parts stood in braces or had "or" between them, and so are no tuple."""
 
 
 @lru_cache(maxsize=4096)
-def read(answer: str, is_gold: bool = False) -> Reading:
-    """Read an answer. A ground truth is trusted not to hedge, so `is_gold` also drops a remark after its value."""
-    text = normalise(answer).replace(" m/s", r" \text{m/s}")
+def read(answer: str) -> Reading:
+    return read_normalised(normalise(answer))
+
+
+def read_normalised(text: str) -> Reading:
+    letter, text = _without_choice(_without_statement(text))
     if "mod" not in text:
         text = text.replace(r"\equiv", "=")
-    text, degrees = _DEGREES.subn(lambda sign: rf"\text{{ {sign[1]}}}" if sign[1] else "", text)
-    tokens = tokenise(text)
-    text = joined(tokens)
-    if tokens and tokens[0].text in _CONCLUDING:
-        tokens = tokens[1:]
-    tokens = _without_statement(tokens)
-    letter, tokens = _without_choice(tokens, is_gold)
-    if is_gold:
-        tokens = _without_remark(tokens)
-    names = [token for token in tokens[:-1] if token.text in _EQUALS]
-    members = set_members(tokens[-1].text) if len(tokens) == 1 or (names and tokens[-2] is names[-1]) else None
-    if members is not None:
-        tokens = members or [Token(r"\emptyset")]
-    parts = _parts(tokens, frozenset(["degree"] if degrees else []))
-    return Reading(tuple(parts), text, letter, members is not None or any(token.text == "or" for token in tokens))
+    conditions: set[str] = set()
+    for domain in _DOMAIN.findall(text):
+        if words.is_domain(WORD.findall(domain)) and not any(item[:1].isdigit() for item in split(domain, [","])):
+            text = text.replace(domain, "", 1)
+            conditions.update(_conditions(domain))
+    members = _members(split(text, ("=", r"\in"))[-1])
+    items = _items(text if members is None else members or r"\emptyset") if text else []
+    parts = [tuple(_sides(signed, frozenset(conditions))) for item in items for signed in _with_each_sign(item)]
+    return Reading(tuple(parts), letter, members is not None or "‹or›" in text)
 
 
-def set_members(formula: str) -> list[Token] | None:
-    """Return the tokens inside the braces of a set that lists its members."""
-    for opening, closing in ((r"\{", r"\}"), ("{", "}")):
-        if formula.startswith(opening) and formula.endswith(closing):
-            tokens = tokenise(formula[len(opening) : -len(closing)].replace(",", ", "))
-            return None if any(token.text in ("|", r"\mid", ":") for token in tokens[1:]) else tokens
-    return None
+def split(text: str, separators: Collection[str]) -> list[str]:
+    """Split a formula at the separators outside its brackets. Any bracket closes any other, as in `[0, 1)`."""
+    pieces, depth = [""], 0
+    for token in _TOKEN.findall(text):
+        depth = max(0, depth + (token in _OPENING) - (token in _CLOSING))
+        if not depth and token in separators:
+            pieces.append("")
+        else:
+            pieces[-1] += token
+    return [piece.strip() for piece in pieces]
 
 
 def elements(formula: str) -> tuple[str, list[str]] | None:
     """Return the brackets and the elements of a tuple, an interval, a matrix, or a ratio of three or more terms."""
-    tokens = list(outermost(formula))
-    if len(terms := _split(tokens, (":",))) > 2:
-        return "::", [joined(term) for _, term in terms]
-    if len(tokens) != 1:
+    if len(terms := split(formula, [":"])) > 2:
+        return "::", terms
+    if formula.startswith((r"\begin{pmatrix}", r"\begin{bmatrix}")) and formula.count("matrix}") == 2:
+        inside, _, end = formula.partition("}")[2].rpartition(r"\end")
+        rows = [f"({row.replace('&', ',')})" if "&" in row else row.strip() for row in inside.split("\\\\")]
+        return ("()", list(filter(None, rows))) if end.endswith("matrix}") else None
+    if not (formula.startswith(("(", "[")) and _is_one_group(formula)):
         return None
-    if formula.startswith((r"\begin{pmatrix}", r"\begin{bmatrix}")):
-        inside = formula.partition("}")[2].rpartition(r"\end")[0]
-        rows = [row for row in inside.split("\\\\") if row.strip()]
-        return "()", [f"({row.replace('&', ',')})" if "&" in row else row for row in rows]
-    formula = formula.replace(r"\langle", "(").replace(r"\rangle", ")")
-    if formula[0] not in "([" or formula[-1] not in ")]":
+    items = split(formula[1:-1].replace(",", ", "), (",", ";"))
+    return None if len(items) < 2 else (formula[0] + formula[-1] if len(items) == 2 else "()", items)
+
+
+def _is_one_group(formula: str) -> bool:
+    return split(formula, _CLOSING)[1:] == [""]
+
+
+def _members(formula: str) -> str | None:
+    """Return what stands between the braces of a set that lists its members."""
+    if not (formula.startswith(("{", r"\{")) and _is_one_group(formula)):
         return None
-    items = [joined(item) for _, item in _split(list(outermost(formula[1:-1].replace(",", ", "))), (",", ";"))]
-    if len(items) < 2:
-        return None
-    return formula[0] + formula[-1] if len(items) == 2 else "()", items
+    inside = formula.removeprefix("\\")[1:-1].removesuffix("\\").replace(",", ", ").strip()
+    return inside if len(split(inside, ("|", r"\mid", ":"))) == 1 else None
 
 
-def _split(tokens: Sequence[Token], separators: Collection[str]) -> list[tuple[str, list[Token]]]:
-    """Return each stretch of tokens with the separator before it. Of `, and` the last counts."""
-    stretches: list[tuple[str, list[Token]]] = [("", [])]
-    for token in tokens:
-        if token.text not in separators:
-            stretches[-1][1].append(token)
-        elif stretches[-1][0] == "," and not stretches[-1][1]:
-            stretches[-1] = token.text, []
-        else:
-            stretches.append((token.text, []))
-    return stretches
-
-
-def _without_statement(tokens: list[Token]) -> list[Token]:
+def _without_statement(text: str) -> str:
     """Drop the words that only lead up to the value, such as "So the total is"."""
-    ends = [index for index, token in enumerate(tokens[:-1]) if token.is_word or token.text in (":", ",")]
-    for index in ends[: words.MAX_WORDS]:
-        lead, after = as_words(tokens[: index + 1]), tokens[index + 1]
-        opens_value = not (after.is_word or after.text in (*_SEPARATORS, *_EQUALS, ":", "."))
-        if (opens_value or lead[-2:] == ["answer", "is"]) and words.may_precede(lead):
-            return tokens[index + 1 :]
-    return tokens
+    for end in _STATEMENT.finditer(text[:300]):
+        lead = text[: end.end()]
+        starts_with_value = not lead.startswith("‹") and not lead[:1].isalpha()
+        if WORD.search(lead) and not starts_with_value and "=" not in lead and words.may_precede(WORD.findall(lead)):
+            return text[end.end() :]
+    return text
 
 
-def _without_choice(tokens: list[Token], is_gold: bool) -> tuple[str, list[Token]]:
+def _without_choice(text: str) -> tuple[str, str]:
     """Split `(C) 12` or `12 (C)` into the letter and the value."""
-    if len(tokens) > 1 and tokens[-1].spaced and tokens[-1].text.startswith("(") and _CHOICE.fullmatch(tokens[-1].text):
-        tokens = [tokens[-1], tokens[0]._replace(spaced=True), *tokens[1:-1]]
-    for length in (2, 1):
-        choice, rest = _CHOICE.fullmatch(joined(tokens[:length])), tokens[length:]
-        if choice and (not rest or rest[0].spaced or rest[0].text[0].isdigit()):
-            break
-    else:
-        return "", tokens
-    letter, said = choice[1] or choice[2], as_words(rest)
-    if said[:1] in (["is"], ["are"]) and words.may_follow(said):
-        return letter, []
-    names_another = any(_CHOICE.fullmatch(token.text) for token in rest)
-    is_variable = joined(tokens[:length]) == letter
-    goes_on = bool(rest) and (is_variable or rest[0].text in (*_SEPARATORS, "/", "="))
-    if names_another or goes_on or not (is_gold or words.is_option(said)):
-        return "", tokens
-    return letter, rest
+    choice = _CHOICE.match(text) or (text[-4:-2] == " (" and _CHOICE.fullmatch(text[-3:]))
+    if not choice:
+        return "", text
+    letter, rest = choice[1] or choice[2], text.replace(choice[0], "", 1).strip()
+    if rest.startswith("‹is›"):
+        return (letter, "") if words.may_follow(WORD.findall(rest)) else ("", text)
+    is_option = words.is_option(WORD.findall(rest)) and not _CHOICE.search(rest) and not rest.startswith(("/", ","))
+    return (letter, rest) if is_option else ("", text)
 
 
-def _without_remark(tokens: list[Token]) -> list[Token]:
-    """Drop a remark such as "when x = 2" or "is the answer". One that sets cases apart is part of the value."""
-    for index, token in enumerate(tokens):
-        if token.is_word and token.text in _ASIDES:
-            value, remark = tokens[:index], as_words(tokens[index + 1 :])
-            has_value = any(each.text == "=" or any(map(str.isdigit, each.text)) for each in value)
-            sets_cases_apart = token.text in remark or not words.is_name(remark)
-            if has_value and not sets_cases_apart and not words.is_domain([token.text, *remark]):
-                return value[:-1] if value[-1].text == "," else value
-            break
-    return tokens
+def _conditions(domain: str) -> Iterator[str]:
+    """Yield the sets of numbers that a domain names, and the bounds that it gives."""
+    yield from (after[:1] for after in domain.replace("{", "").replace(" ", "").split(r"\mathbb")[1:])
+    yield from (each.replace(" ", "") for each in WORD.split(domain)[::2] if len(split(each, INEQUALITIES)) > 1)
 
 
-def _parts(tokens: list[Token], units: frozenset[str]) -> Iterator[Part]:
-    texts = {token.text for token in tokens}
-    if {",", ";"} <= texts and not any(token.is_word for token in tokens):  # x = 1, y = 2; x = 3, y = 4
-        tokens = tokenise(", ".join(f"({joined(group)})" for _, group in _split(tokens, (";",))))
-    values: list[tuple[str, list[Token], set[str]]] = []
-    in_domain = False
-    for separator, stretch in _split(tokens, _SEPARATORS) if tokens else []:
-        start = _domain_start(stretch, is_first=not values, in_domain=in_domain)
-        in_domain = start < len(stretch)
-        if start or not stretch:
-            values.append((separator, stretch[:start], set()))
-        values[-1][2].update(joined(run).strip("()") for run in runs(stretch[start:]) if not run[0].is_word)
-    separators = {separator for separator, _, _ in values[1:]}
-    is_condition = any(token.text in INEQUALITIES for _, stretch, _ in values for token in stretch)
-    variables = {frozenset(token.text for token in stretch if token.text.isalpha()) for _, stretch, _ in values}
-    if is_condition and separators <= {"and", "or"} and ("or" in separators or (separators and len(variables) == 1)):
-        signs = {"": "", "and": AND, "or": OR}
-        yield Part((Side(("".join(signs[separator] + joined(stretch) for separator, stretch, _ in values),)),))
-        return
-    for _, stretch, conditions in values:
-        if len(values) > 1:
-            stretch = _without_label(_without_statement(stretch))
-        for signed in _with_each_sign(stretch):
-            yield Part(tuple(_sides(signed, units)), frozenset(conditions))
+def _items(text: str) -> list[str]:
+    """Split a list. Inequalities that "or" or "and" joins are one condition, and stay together."""
+    if len(split(text, INEQUALITIES)) > 1:
+        return split(text.replace(", ‹", " ‹"), (",", ";"))
+    if len(groups := split(text, [";"])) > 1 and len(split(groups[0], [","])) > 1:  # x = 1, y = 2; x = 3, y = 4
+        return [f"({group})" for group in groups]
+    items = [item for item in split(text, (",", ";", "‹and›", "‹or›")) if item]
+    return (
+        [_without_statement(item.replace("› :", "› =").replace("›:", "› =")) for item in items] if items[1:] else [text]
+    )
 
 
-def _domain_start(tokens: list[Token], is_first: bool, in_domain: bool) -> int:
-    r"""Return where "for all x" or `k \in \mathbb{Z}` starts in a list's item, or the item's length."""
-    for index, token in enumerate(tokens):
-        clause = tokens[index:]
-        if token.is_word and token.text in ("for", "where", "with") and len(clause) > 1:
-            opens = bool(index) or not is_first
-        elif index:
-            opens = len(clause) == 1 and token.text.startswith("(") and r"\in" in token.text and token.text[1].isalpha()
-        else:
-            opens = not is_first and (in_domain or r"\in\mathbb" in joined(clause).replace(" ", ""))
-        if opens and words.is_domain(as_words(clause)) and all(each.text != "=" for each in clause):
-            return index
-    return len(tokens)
-
-
-def _without_label(tokens: list[Token]) -> list[Token]:
-    """Drop the label of a list's item, as in "Paolo: 18"."""
-    (_, label), *rest = _split(tokens, (":",))
-    is_label = len(rest) == 1 and label and label[0].is_word and words.is_name(as_words(label))
-    return rest[0][1] if is_label else tokens
-
-
-def _with_each_sign(tokens: list[Token]) -> Iterator[list[Token]]:
+def _with_each_sign(item: str) -> Iterator[str]:
     r"""Yield the values that `\pm` stands for. Several are independent, unless `\mp` ties them together."""
-    template = "\0".join(token.text for token in tokens)
-    count = template.count(r"\pm") - template.count(r"\pmod")
-    if not 0 < count <= _MAX_SIGNS or r"\pmod" in template:
-        yield tokens
-        return
-    for signs in (["+"] * count, ["-"] * count) if r"\mp" in template else product("+-", repeat=count):
-        signed = template.replace(r"\mp", "-" if signs[0] == "+" else "+")
+    count = item.count(r"\pm")
+    if count > 4 or r"\pmod" in item:
+        count = 0
+    for signs in ("+" * count, "-" * count) if r"\mp" in item and count else product("+-", repeat=count):
+        signed = item.replace(r"\mp", "-" if "+" in signs else "+") if count else item
         for sign in signs:
             signed = signed.replace(r"\pm", sign, 1)
-        yield [token._replace(text=text) for token, text in zip(tokens, signed.split("\0"), strict=True)]
+        yield signed
 
 
-def _sides(tokens: list[Token], units: frozenset[str]) -> Iterator[Side]:
-    stretches = _split(tokens, _EQUALS)
-    for index, (sign, stretch) in enumerate(stretches):
-        said = as_words(stretch)
-        is_left_side = index == 0 and len(stretches) > 1
-        if is_left_side and (not stretch or (_is_label(stretch) and words.is_name(said))):
-            continue  # a label, as in "Area = 12"
-        if said[:1] in (["about"], ["approximately"]) and len(said) > 1:
-            stretch, sign = stretch[1:], r"\approx"
-        yield _side(stretch, units)._replace(is_approximate=sign == r"\approx")
-
-
-def _is_label(tokens: list[Token]) -> bool:
-    return any(token.is_word for token in tokens) and tokens[0].text.isalpha()
-
-
-def _side(tokens: list[Token], units: frozenset[str]) -> Side:
-    stretches = runs(tokens)
-    if stretches and not tokens[0].is_word:
-        value, after = stretches[0], as_words(tokens[len(stretches[0]) :])
-        if len(value) > 1 and value[-1].text == r"\%":
-            value, after = value[:-1], ["percent", *after]
-        if words.may_follow(after, is_singular=joined(value) == "1" or value[0].text == r"\frac"):
-            return Side((joined(value),), units=units | words.measures(after))
-    formulas = tuple(joined(run) for run in stretches if not run[0].is_word)
-    said = [word for run in stretches for word in (as_words(run) if run[0].is_word else [words.FORMULA])]
-    return Side(formulas, tuple(said) or ("",))
+def _sides(item: str, conditions: frozenset[str]) -> Iterator[Side]:
+    if len(split(item, ("‹or›", "‹and›"))) > 1:  # a condition, such as x < 1 or x = 2
+        yield Side(item)
+        return
+    exact, *rounded = split(item, [r"\approx"])
+    if len(rounded) == 1 and exact and not split(exact, "=")[-1].isalnum():  # √2 ≈ 1.41 is √2, but x ≈ 1.41 is 1.41
+        item = exact
+    sides = split(item, ("=", r"\in", r"\approx"))
+    if sides[1:] and (not sides[0] or (sides[0].startswith("‹") and words.is_label(WORD.findall(sides[0])))):
+        del sides[0]
+    for side in sides:
+        unit = _UNIT.fullmatch(side)
+        after = (WORD.findall(unit[2]) if unit[2] else [unit[4].lower()]) if unit else []
+        is_outside_brackets = unit and len(split(f"{unit[1]};", ";")) > 1
+        if unit and is_outside_brackets and words.may_follow(after):
+            yield Side(unit[1] or unit[3], conditions | words.units(after))
+        else:
+            yield Side(side, conditions)
