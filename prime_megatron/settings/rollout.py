@@ -116,7 +116,7 @@ class RolloutConfig(Section):
     enforce_eager: Annotated[bool, NOT_VLLM, FREE] = False
     """vLLM: do without CUDA graphs."""
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], NOT_VLLM, FREE] = "auto"
-    """vLLM: `fp8` holds twice the tokens of bfloat16, and needs `actor.tis_imp_ratio_cap`. `auto`: `model.dtype`."""
+    """vLLM: `fp8` holds twice the tokens of bfloat16, and needs importance weights. `auto`: `model.dtype`."""
     custom_all_reduce: Annotated[bool, NOT_VLLM, ONE_GPU, FREE] = True
     """vLLM: an engine's GPUs add small tensors with its own kernel, not NCCL. Turn it off if `doctor` says so."""
     vllm_options: Annotated[dict[str, JsonValue], NOT_VLLM, FREE] = Field(default={})
