@@ -145,3 +145,14 @@ def test_a_score_without_an_accuracy_gets_no_percentage_and_no_verdict(show, tmp
     page = show(run)
     assert page.each(".figure")[:2] == ["2.5 → 3.5", "3"]
     assert page.each(".response b") == [] and picked(page, "Step") == "1"
+
+
+def test_each_sources_credit_colours_the_tokens_and_shows_in_their_values(show, tmp_path):
+    response = SampledResponse(["a", "b"], 1, 1, False, [1.0, 1.0], credit={"hint": [0.0, -2.0], "critic": [0.5, 0.5]})
+    save_samples(run := seeded_run(tmp_path / "run", 0), 2, [SampledGroup("?", "s", "1", [response])])
+    page = show(run)
+    assert page.each('select[name="Colour by"] option') == ["advantage", "credit hint", "credit critic"]
+    page.choose("Colour by", 1)
+    first, second = page.each(".token", "node.style.background")
+    assert first == "transparent" and "245, 115, 20" in second
+    assert "credit hint \u22122" in page.tap(".token:nth-child(2)").replace("-", "\u2212")

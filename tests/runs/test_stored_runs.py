@@ -5,10 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from prime_megatron.cli import main
+from prime_megatron.config import load_config
+from prime_megatron.runs.checkpoints import Checkpoints, read_manifest
 from tests.jobs import Forked
-from tests.toy import read_metrics
+from tests.toy import read_metrics, read_weights
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -50,3 +53,35 @@ def test_a_best_model_that_a_kill_left_without_its_label_is_kept():
     weights = Path("run/best_model/model.safetensors").read_bytes()
     Forked("train", "config.yaml", "run.total_steps=3").wait()
     assert Path("run/best_model_unlabelled/model.safetensors").read_bytes() == weights
+
+
+def test_a_stale_lora_run_reports_exports_and_trains_on():
+    assert main(["report", "lora"]) == 0
+    for role, folder in [("policy", "model"), ("reward_model", "reward_model")]:
+        assert main(["export", "lora", role, "--model", role]) == 0
+        torch.testing.assert_close(read_weights(role), read_weights(f"lora/{folder}"), rtol=0, atol=1e-7)
+    before = read_metrics("lora")
+    assert "generated again" not in Forked("train", "lora/config.yaml", "run.total_steps=3").wait().text
+    *earlier, last = read_metrics("lora")
+    assert earlier == before and last["rollout/staleness"] > 0
+    assert [state.updates for state in Checkpoints(Path("lora")).newest(pytest.fail).learners.values()] == [3, 3]
+
+
+@pytest.mark.parametrize("has_header", [True, False], ids=["a run's config.yaml", "as submit wrote it"])
+def test_a_stored_config_that_names_the_removed_kernels_opens(has_header):
+    text = Path("run/config.yaml").read_text()
+    for key, value in {"products": "avx512", "attention": "avx512", "decoding": "numba", "log_probs": "numba"}.items():
+        assert f"  {key}: auto" in text
+        text = text.replace(f"  {key}: auto", f"  {key}: {value}")
+    Path("stored.yaml").write_text(text if has_header else text.partition("\n")[2])
+    assert load_config("stored.yaml") == load_config("run/config.yaml")
+
+
+def test_so_does_a_checkpoint_and_the_config_that_the_first_release_stored():
+    path = Path("run/checkpoints/step_000002/checkpoint.json")
+    values = json.loads(path.read_text())
+    values["config"]["kernels"] |= {"products": "avx512", "elementwise": "numba"}
+    path.write_text(json.dumps({key: value for key, value in values.items() if key != "checksum"}))
+    assert load_config(read_manifest(path.parent).config).kernels == load_config("config.yaml").kernels
+    first, own = (load_config(FIXTURES / "format1" / name) for name in ("stored_config.yaml", "config.yaml"))
+    assert (first.algorithm, first.kernels, first.data) == (own.algorithm, own.kernels, own.data)
