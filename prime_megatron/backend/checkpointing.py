@@ -38,13 +38,13 @@ Blocks = dict[str, list[ShardedTensor]]
 
 
 def save_learner(learner: Learner, folder: Path) -> None:
-    """Raises OSError on every rank if one of them cannot write."""
+    """Write a learner's weights and moments. Raises OSError on every rank if one of them cannot write."""
     for state in STATES:
         write_blocks(collect_blocks(learner, state, copy=False), folder / state, learner.model.mesh.host)
 
 
 def collect_blocks(learner: Learner, state: str, copy: bool) -> Blocks:
-    """This rank's share of one of the `STATES`. Without `copy`, it is valid only until the learner changes or moves.
+    """Gather this rank's share of one of the `STATES`. Without `copy`, it lasts until the learner changes or moves.
 
     All ranks call this on their main threads. The copies lie in one NumPy array, for which Linux gives huge pages:
     faulting in a small page for every 4 KiB would take several times as long as the copying.
@@ -84,12 +84,12 @@ def write_blocks(blocks: Blocks, folder: Path, group: dist.ProcessGroup) -> None
 
 @lru_cache(maxsize=1)
 def background_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    """All ranks, over gloo, for the thread that writes. In a shared group its collectives would cross others."""
+    """Create the writing thread's own gloo group. In a shared one, its collectives would cross the main thread's."""
     return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
 
 
 def load_learner(learner: Learner, folder: Path) -> None:
-    """From a checkpoint that has passed `find_damage`. Each rank reads the parameters that it owns a part of."""
+    """Load a checkpoint that has passed `find_damage`. Each rank reads the parameters that it owns a part of."""
     for state in STATES:
         # Version 0.1.0 tied a head whenever config.json said so. Such a run goes on with the head that it has trained.
         renamed = {} if LM_HEAD in read_index(folder / state).state_dict_metadata else {LM_HEAD: EMBEDDING}

@@ -29,7 +29,7 @@ from prime_megatron.trainer.resuming import branch_point, check_continues, model
 
 
 def check_job(config: Config, command: str, *, download: bool, gpu: str, ignore_memory: bool) -> Iterator[str]:
-    """Raises `UserError` for a job that cannot work. Yields notes, such as what could not be checked.
+    """Check a job: raise `UserError` if it cannot work, and yield notes, such as what could not be checked.
 
     Without `download`, nothing larger than a model's config and tokenizer is fetched.
     """

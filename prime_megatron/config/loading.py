@@ -50,7 +50,7 @@ def load_config(
     *,
     needs_policy: bool = True,
 ) -> Config:
-    """Later sources win: the recipe's defaults, the files that the config extends, the config, the overrides."""
+    """Read a config. Later sources win: the recipe's defaults, the extended files, the config, the overrides."""
     values: dict[str, Any] = {}
     for parts in [*([file.values] for file in _files(source)), _changes(overrides)]:
         values = reduce(_merge, parts, _without_inherited_greed(values, reduce(_merge, parts, {})))

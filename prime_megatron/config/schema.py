@@ -90,7 +90,7 @@ class Config(Section):
         return self.parallel, "parallel"
 
     def needs_old_log_probs(self, prompts: int) -> bool:
-        """With a single update they are that update's own log-probs, unless the reward needs them first."""
+        """Return whether the policy's log-probs need a pass before the update. A single update's own would do."""
         several_updates = self.actor.epochs > 1 or prompts > (self.actor.prompts_per_update or prompts)
         kl_in_reward = self.algorithm.kl_coef > 0 and self.algorithm.kl_in == "reward"
         has_teacher = self.recipe.reward_model == "teacher" and self.algorithm.advantage != "none"

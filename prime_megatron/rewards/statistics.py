@@ -44,7 +44,7 @@ class SourceSummary:
 
 
 def summarise(groups: Sequence[tuple[str, Sequence[Grade]]]) -> dict[str, SourceSummary]:
-    """By data source, then `all`. A group is one prompt's source and grades; it needs a ground truth to count."""
+    """Summarise each data source, then `all`. A group is a prompt's source and grades, and needs a ground truth."""
     by_source: dict[str, list[Sequence[Grade]]] = defaultdict(list)
     for source, grades in groups:
         if any(grade.status != "no_ground_truth" for grade in grades):
@@ -81,7 +81,7 @@ def _pass_at(accs: Sequence[float], size: int) -> float:
 
 
 def _majority(group: Sequence[Grade], accs: Sequence[float]) -> float:
-    """Responses without an answer do not vote. A tie is worth a draw by lot, so the order of samples plays no part."""
+    """Return the accuracy of the commonest answer. Responses without one do not vote, and a tie gives the mean."""
     votes: dict[str, list[float]] = defaultdict(list)
     for grade, acc in zip(group, accs, strict=True):
         if grade.answer is not None:
@@ -120,7 +120,7 @@ def _estimate(per_prompt: Sequence[float]) -> Estimate:
 
 
 def print_summary(summary: Mapping[str, SourceSummary], skipped: Mapping[str, int] | None = None) -> None:
-    """`skipped` counts each source's prompts that got no response, and so are in none of the figures."""
+    """Print the table of an evaluation. `skipped` counts each source's prompts that are in none of its figures."""
     if not summary:
         print("No prompt had a ground truth, so there is nothing to score.")
         return

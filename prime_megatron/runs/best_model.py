@@ -41,7 +41,7 @@ class BestModel:
 
     @contextmanager
     def replacing(self, evaluation: Evaluation, history: History, say: Callable[[str], None]) -> Iterator[Path]:
-        """A hidden name at which to export the model. It takes the folder's place together with its label.
+        """Yield a hidden folder to export the model to, which then replaces `best_model/` together with its label.
 
         The old model is removed only if the new one is known to be better.
         """

@@ -73,7 +73,7 @@ class Checkpoints:
     def newest(
         self, warn: Callable[[str], None], damage: Callable[[int], str | None] = lambda _: None
     ) -> Manifest | None:
-        """The newest whole checkpoint. None only when there has never been one. `damage` checks a step's tensors."""
+        """Return the newest whole checkpoint, or None if there has never been one. `damage` checks a step's tensors."""
         problems = []
         for step in self.steps():
             try:
@@ -121,7 +121,7 @@ class Checkpoints:
             shutil.rmtree(self.path(step).rename(self.root / "removing"))  # never half there under its own name
 
     def _keep_every_steps_of(self, step: int) -> int:
-        """The setting under which a checkpoint was saved. A later command that leaves it out does not undo it."""
+        """Return `keep_every_steps` as it was when this checkpoint was saved, which later commands do not undo."""
         try:
             return int(json.loads((self.path(step) / MANIFEST).read_text())["config"]["checkpoint"]["keep_every_steps"])
         except (FileNotFoundError, ValueError, LookupError, TypeError):  # damaged, or of a version without the key

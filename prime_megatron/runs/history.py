@@ -28,7 +28,7 @@ class Evaluation(NamedTuple):
 
 
 class History:
-    """A function of the run's records, so a resumed run and the report rebuild it from the folder.
+    """The figures that rank a run's models. A resumed run and the report rebuild them from the run's records.
 
     A period is a stretch of steps with one validation set and one way of grading. Figures are compared within one only.
     """

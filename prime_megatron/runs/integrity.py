@@ -34,7 +34,7 @@ def read_index(folder: Path) -> Any:
 def find_damage(
     checkpoint: Path, folders: Iterable[Path], rank: int = 0, ranks: int = 1, beat: Callable[[], None] = lambda: None
 ) -> str | None:
-    """What is wrong with this rank's share of the records in these tensor folders, if anything."""
+    """Check this rank's share of the records in these tensor folders, and return what is wrong, if anything."""
     for folder in folders:
         name = folder.relative_to(checkpoint)
         try:

@@ -59,7 +59,7 @@ class SilentLog:
 
 
 class RunLog(SilentLog):
-    """Drops what the folder holds from after `resume_step`; None, a fresh run, drops it all."""
+    """Rank 0's log. Opening it drops the folder's records from after `resume_step`, or all of them in a new run."""
 
     def __init__(self, run: TrackedRun, total_steps: int) -> None:
         require_trackers(run.tracking)

@@ -25,14 +25,14 @@ def finite(value: Any) -> float | None:
 
 
 def to_record(step: int, metrics: Mapping[str, float]) -> Record:
-    """Counts stay integers; NumPy and torch scalars become floats."""
+    """Make a step's line of metrics.jsonl. Counts stay integers; NumPy and torch scalars become floats."""
     return {"step": step} | {
         name: finite(value if type(value) is int else float(value)) for name, value in metrics.items() if name != "step"
     }
 
 
 class Journal:
-    """One JSON object a line, each with an integer `step`. No descriptor is held between calls."""
+    """A file with one JSON object a line, each with an integer `step`. It is not kept open between calls."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

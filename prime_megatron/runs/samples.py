@@ -25,7 +25,7 @@ class SampledStep:
 
 @dataclass(frozen=True)
 class SampledReply:
-    """What an environment said after the token with the index `after`. It is not among the pieces."""
+    """An environment's message, which follows the token with the index `after` and is not among the pieces."""
 
     after: int
     text: str
@@ -33,7 +33,7 @@ class SampledReply:
 
 @dataclass(frozen=True)
 class SampledResponse:
-    """`pieces` is the text of each token; `advantages` and `process_rewards` have one value for each."""
+    """A response with its credit. `pieces` has each token's text, and each kind of credit a value for each token."""
 
     pieces: list[str]
     acc: float | None
@@ -117,5 +117,5 @@ def _encode(response: SampledResponse) -> dict[str, Any]:
 
 
 def _short(value: float) -> float | None:
-    """Four significant digits are all that a reader needs, at a third of the size."""
+    """Round to four significant digits, which are all that a reader needs and take a third of the room."""
     return float(f"{value:.4g}") if math.isfinite(value) else None

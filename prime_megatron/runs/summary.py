@@ -16,7 +16,7 @@ NOTABLE_PEAK = 0.03
 
 
 class Summary:
-    """Its held-out figures are those of the latest period: see `History`."""
+    """A run's steps, time and held-out figures. The figures are those since the validation set last changed."""
 
     def __init__(self, period_starts: Sequence[int] = ()) -> None:
         self.step = 0

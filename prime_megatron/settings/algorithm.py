@@ -98,7 +98,7 @@ class AlgorithmConfig(Section):
         return self.name.upper() if self.name in RECIPES else self.name.rpartition(":")[2]
 
     def max_prompts_drawn(self, prompts_per_step: int) -> int:
-        """In one round of sampling."""
+        """Return the most prompts that one round of sampling may draw to satisfy the filter."""
         return math.ceil(round((1 if self.filter == "none" else self.oversample_factor) * prompts_per_step, 9))
 
 

@@ -21,7 +21,7 @@ def load_hook(key: str, reference: str) -> NamedCall:
 
 
 def or_own(*built_in: str) -> AfterValidator:
-    """For a key that takes one of these names, or `file.py:name`."""
+    """Make the validator of a key that takes one of these names, or `file.py:name`."""
     return AfterValidator(partial(_check_name, built_in=built_in))
 
 

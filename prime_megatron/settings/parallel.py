@@ -34,7 +34,7 @@ class ParallelConfig(Section):
         return self.pipeline * math.lcm(self.tensor * self.context, self.expert)
 
     def name(self, section: str = "parallel") -> str:
-        """For messages."""
+        """Describe the layout by its keys, for a message."""
         context = f" × {section}.context={self.context}" * (self.context > 1)
         expert = f" with {section}.expert={self.expert}" * (self.expert > 1)
         return f"{section}.tensor={self.tensor} × {section}.pipeline={self.pipeline}{context}{expert}"

@@ -123,7 +123,7 @@ class RolloutConfig(Section):
     """vLLM: further arguments of its `EngineArgs`, such as `max_num_batched_tokens`. Nested ones are merged."""
 
     def look_ahead(self, needed: int, prompts_per_step: int, on_gpu: bool) -> int:
-        """Groups under way beyond the `needed`. A GPU decodes a larger batch almost for free; a CPU does not."""
+        """Return how many groups to generate beyond the `needed`. A GPU decodes a larger batch almost for free."""
         if self.look_ahead_groups is not None:
             return self.look_ahead_groups
         return 2 * prompts_per_step if on_gpu else 0 if self.max_staleness else needed // 4

@@ -8,7 +8,7 @@ from prime_megatron.settings.usage import Mark
 
 
 class Section(BaseModel):
-    """Strict and immutable. The string under a key is its entry in the config reference."""
+    """A strict, immutable part of the config. The string under a key is its entry in the config reference."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
@@ -20,7 +20,7 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _not_a_stray_boolean(cls, value: Any, info: ValidationInfo) -> Any:
-        """pydantic would read `true` as the number 1."""
+        """Refuse a boolean for any other kind of key, since pydantic would read `true` as the number 1."""
         if isinstance(value, bool) and "bool" not in str(cls.model_fields[str(info.field_name)].annotation):
             raise ValueError(f"{str(value).lower()} is not a value for this key")
         return value

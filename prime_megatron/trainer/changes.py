@@ -19,7 +19,7 @@ def marked(keys: Iterable[str], mark: OnChange, config: Config) -> list[str]:
 
 
 def _stand_in(key: str, config: Config) -> str:
-    """An option of a built-in source of credit follows the rule of the same key in `reward_model`."""
+    """Return the key whose rule applies. A built-in source's option follows the same key of `reward_model`."""
     section, name, option = [*key.split(".", 2), "", ""][:3]
     is_built_in = section == "credit" and name in config.credit and config.credit[name].source in BUILT_IN_SOURCES
     return f"reward_model.{option}" if is_built_in and declared_key(f"reward_model.{option}") else key
@@ -49,7 +49,7 @@ def _resolve_defaults(manifest: Manifest, config: Config, before: dict[str, Any]
 
 
 def _default_outcome(manifest: Manifest, config: Config) -> str:
-    """Up to version 0.2.0, whose checkpoints have no `contents`, three recipes trained on `acc`."""
+    """Return what a null `algorithm.outcome` meant to the checkpoint. Up to 0.2.0, three recipes took `acc`."""
     took_acc = config.algorithm.name in ("prime", "pure", "rloo") and "algorithm.advantage" not in config.own_code
     if took_acc and not manifest.contents:
         can_differ = config.reward.function or config.reward.wrong_score

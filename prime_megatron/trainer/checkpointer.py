@@ -109,7 +109,7 @@ class Checkpointer:
             self._learners[name].model.export(target)
 
     def begin(self, step: int) -> None:
-        """Before this process's first step: export the untrained model, or a best one that a kill left unexported."""
+        """Before the first step, export the untrained model, or a best model that a kill has left unexported."""
         if step:
             self._start_best_export()
         elif gather(self._is_best(0))[0]:
@@ -139,7 +139,7 @@ class Checkpointer:
         return self._config.keep_best and best is not None and best.step == step
 
     def _start_best_export(self) -> None:
-        """`best_model/` is exported from a whole checkpoint, so no kill or resume can leave it ahead of the run."""
+        """Have the thread export `best_model/` from its checkpoint, so that it is never ahead of the saved run."""
         if self._config.keep_best and (best := self._context.log.history.best_evaluation(self._candidates)):
             self._exporting = self._thread.submit(self._export_best, best)
 
@@ -173,7 +173,7 @@ class Checkpointer:
                     self._context.heartbeat.beat()
 
     def _committer(self, progress: Progress) -> Callable[[], None]:
-        """What rank 0 does once the tensors are written. It uses only values that later steps leave alone."""
+        """Return the function with which rank 0 completes the checkpoint. It uses no value that later steps change."""
         if self._mesh.rank > 0:
             return lambda: None
         config, partial = self._config, self._checkpoints.partial

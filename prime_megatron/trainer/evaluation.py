@@ -109,7 +109,7 @@ def _skipped_prompts(config: Config, inputs: EvalInputs, groups: list[Group]) ->
 def _print_figures(
     config: Config, groups: list[Group], summary: dict[str, SourceSummary], skipped: Counter[str], prompts: int
 ) -> None:
-    """The table, and under it all that a reader has to know of what it rests on."""
+    """Print the table, and under it what the figures leave out and how the responses were sampled."""
     settings, grades = config.eval, grades_of(groups)
     if warning := FailureWarnings().warning(grades):
         print(printable(f"Warning: {warning}"))
@@ -138,7 +138,7 @@ def _print_figures(
 
 
 def _new_folder(parent: Path) -> Path:
-    """Named by the time. Evaluations that end in the same second, as in a job array, each get their own."""
+    """Create a folder that is named by the time. Evaluations that end in the same second each get their own."""
     name = time.strftime("%Y%m%d-%H%M%S")
     for number in count(1):
         with suppress(FileExistsError):

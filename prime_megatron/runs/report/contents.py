@@ -32,7 +32,7 @@ _CONFIG_FILE = "config.yaml"
 
 
 def describe_runs(run_dirs: Sequence[Path]) -> list[dict[str, Any]]:
-    """The page's data. A folder that is named twice appears once."""
+    """Gather the page's data for each run. A folder that is named twice appears once."""
     for folder in run_dirs:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder. `report` takes the run.dir of one or more runs.")
@@ -83,7 +83,7 @@ def _describe(folder: Path, name: str, run_count: int) -> dict[str, Any]:
 
 
 def _validation_fingerprint(folder: Path) -> str | None:
-    """Of `data.val_files`, as the newest checkpoint has it."""
+    """Return the fingerprint of `data.val_files` from the run's newest checkpoint, if it has one."""
     checkpoints = Checkpoints(folder)
     try:
         manifest = json.loads((checkpoints.path(checkpoints.steps()[0]) / MANIFEST).read_bytes())
@@ -105,7 +105,7 @@ def _unfinished(folder: Path) -> str:
 
 
 def _messages(folder: Path, name: str, budget_bytes: int) -> tuple[list[dict[str, Any]], list[str]]:
-    """The earliest ones, which are nearest to the cause."""
+    """Return as many of a journal's messages as fit, the earliest first, and a note if some are left out."""
     kept, count = [], 0
     for record in Journal(folder / name):
         count += 1

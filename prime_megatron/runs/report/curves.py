@@ -16,7 +16,7 @@ _MAX_GAPS = 20
 
 
 class Curves:
-    """Gathers records. Values are held as packed doubles, NaN for a non-finite one."""
+    """Gathers a run's records into a curve for each metric. Values are packed doubles, NaN for a non-finite one."""
 
     def __init__(self) -> None:
         self._curves: dict[str, tuple[array[float], array[float]]] = {}
@@ -56,7 +56,7 @@ class Curves:
 
 
 def _describe(steps: Sequence[float], values: Sequence[float], points: int) -> dict[str, Any]:
-    """`x` and `y`; `low` and `high` when a point spans several steps; `gaps`, the first steps with no finite value."""
+    """Thin a curve to about `points`, each with the `low` and `high` of its steps. `gaps` are non-finite steps."""
     gaps = [int(step) for step, value in zip(steps, values, strict=True) if math.isnan(value)]
     kept = [(step, value) for step, value in zip(steps, values, strict=True) if not math.isnan(value)]
     # A thinned point costs about twice a plain one.

@@ -83,7 +83,7 @@ def _fit(path: Path, budget_bytes: int) -> tuple[dict[str, Any], int] | None:
 
 
 def _cut_group(group: dict[str, Any], limits: _Limits) -> dict[str, Any]:
-    """Responses go best first, and those that are kept include the best and the worst."""
+    """Shorten a group to the limits. Its responses go best first, and always include the best and the worst."""
     ranked = sorted(group["responses"], key=_merit, reverse=True)
     return {
         **{key: shorten(str(group[key]), limits.characters) for key in ("prompt", "data_source", "ground_truth")},
