@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from prime_megatron.workers.implicit_reward import implicit_rewards
 
 from benchmarks.cpu import OURS, side
 from benchmarks.ours import trainer_for
@@ -24,7 +25,6 @@ from prime_megatron.rollout.filters import Filter
 from prime_megatron.rollout.groups import Group, Outcome, build_batch, rollout_metrics
 from prime_megatron.rollout.tokens import Tokens
 from prime_megatron.trainer.advantages import Advantages
-from prime_megatron.workers.implicit_reward import implicit_rewards
 
 
 def trace_lengths(rng: np.random.Generator, groups: int, n: int) -> np.ndarray:

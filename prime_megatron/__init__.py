@@ -7,6 +7,8 @@ __version__ = "0.2.0"
 
 # Loaded on first use, so that the command line answers without importing torch.
 _HOMES = {
+    "CreditBatch": "credit.batch",
+    "Rows": "credit.models",
     "CreditSource": "credit.source",
     "LanguageModel": "credit.models",
     "StepModel": "credit.models",
@@ -19,12 +21,14 @@ _HOMES = {
     "train": "cli.api",
 }
 __all__ = [
+    "CreditBatch",
     "CreditSource",
     "DAPORewardManager",
     "DataProto",
     "LanguageModel",
     "ProcessRewardModelWorker",
     "Recipe",
+    "Rows",
     "StepModel",
     "UserError",
     "ValueModel",

@@ -38,8 +38,9 @@ def test_every_export_is_pinned():
     exported = {*prime_megatron.__all__, *(f"algorithms.{name}" for name in algorithms.__all__)}
     assert exported - PINNED["signatures"].keys() == {
         "UserError",
-        "ProcessRewardModelWorker",
-    }  # made by from_pretrained
+        "ProcessRewardModelWorker",  # made by from_pretrained
+        *("CreditSource", "CreditBatch", "Rows"),  # subclassed, or made by the trainer
+    }
     assert issubclass(prime_megatron.UserError, ValueError)
 
 

@@ -63,15 +63,20 @@ def compute_rm_loss(
     For a micro-batch's share of an update, pass the update's `total_rows`, and these rows' `dpo_targets`.
     """
     q_sums = masked(q, response_mask).sum(-1)
-    if loss_type == "ce":
-        losses = F.binary_cross_entropy_with_logits(beta * q_sums, acc.to(q_sums.dtype), reduction="none")
-    elif loss_type == "dpo":
-        before = q_sums if baseline_q is None else masked(baseline_q, response_mask).sum(-1)
-        signs, baselines = targets or dpo_targets(before, acc, n)
-        losses = -F.logsigmoid(signs * beta * (q_sums - baselines))
-    else:
+    if loss_type not in ("ce", "dpo"):
         raise ValueError(f"unknown loss_type {loss_type!r}; use 'ce' or 'dpo'")
+    if loss_type == "dpo" and not targets:
+        targets = dpo_targets(q_sums if baseline_q is None else masked(baseline_q, response_mask).sum(-1), acc, n)
+    losses = rm_losses(q_sums, acc, beta, targets if loss_type == "dpo" else None)
     return losses.sum() / (total_rows or len(losses))
+
+
+def rm_losses(q_sums: Tensor, acc: Tensor, beta: float, targets: tuple[Tensor, Tensor] | None) -> Tensor:
+    """Return each response's loss: `dpo` against its `dpo_targets`, or without those `ce` against `acc`."""
+    if targets is None:
+        return F.binary_cross_entropy_with_logits(beta * q_sums, acc.to(q_sums.dtype), reduction="none")
+    signs, baselines = targets
+    return -F.logsigmoid(signs * beta * (q_sums - baselines))
 
 
 def pair_accuracy(q_sums: Tensor, acc: Tensor, n: int) -> Tensor:

@@ -9,7 +9,7 @@ def conflicts(config: Config) -> Iterator[str]:
     algorithm, rollout, data = config.algorithm, config.rollout, config.data
     if config.run.total_steps and config.run.total_epochs:
         yield "run.total_steps and run.total_epochs are both set; keep one"
-    if rollout.n < 2:
+    if rollout.n < 2 and algorithm.advantage != "none":
         yield f"rollout.n is 1, but {algorithm.name} takes a response's baseline from the others in its group; use 2+"
     if algorithm.accuracy_lower_bound > algorithm.accuracy_upper_bound:
         yield "algorithm.accuracy_lower_bound is above algorithm.accuracy_upper_bound, so no group could pass"
@@ -52,18 +52,36 @@ def conflicts(config: Config) -> Iterator[str]:
         yield "rollout.ignore_eos never ends a turn, so rollout.environment could not reply"
     if config.kernels.layers == "transformer_engine" and (key := config.needs_local_layers):
         yield f"{key} works with the local layers only, and kernels.layers is transformer_engine; set it to auto"
-    recipe, kind = config.recipe, config.reward_model_kind
+    yield from _without_a_recipe(config) if algorithm.advantage == "none" else _of_the_recipe(config)
+
+
+def _without_a_recipe(config: Config) -> Iterator[str]:
+    """Under `algorithm.advantage: none`, only the sources of credit give advantages."""
+    if not any(entry.weight for entry in config.credit.values()):
+        yield "algorithm.advantage is none, and no source in `credit` has a weight, which leaves nothing to train on"
+    if config.algorithm.kl_coef and config.algorithm.kl_in == "reward":
+        yield (
+            "algorithm.advantage is none, so nothing would read the KL term in the reward; "
+            "set algorithm.kl_in=loss or algorithm.kl_coef=0"
+        )
+    for name, entry in config.credit.items():
+        if config.rollout.n < 2 and entry.source in ("implicit", "prm"):
+            yield f"rollout.n is 1, but credit.{name} takes a response's baseline from the others in its group; use 2+"
+
+
+def _of_the_recipe(config: Config) -> Iterator[str]:
+    algorithm, recipe, settings = config.algorithm, config.recipe, config.reward_model
     yield from recipe.conflicts()
     if recipe.reward_model != "step" and (algorithm.gamma < 1 or algorithm.return_method == "min"):
         yield f"algorithm.gamma and algorithm.return_method shape PURE's step scores; {algorithm.name} has none"
-    if recipe.reward_model != "step" and config.reward_model.function:
+    if recipe.reward_model != "step" and settings.function:
         yield f"reward_model.function scores steps, which {algorithm.name} does not use; set algorithm.name=pure"
-    if kind == "step" and not config.reward_model.path:
+    if recipe.reward_model == "step" and algorithm.process_reward_coef and not (settings.path or settings.function):
         yield (
             f"{algorithm.title} needs a step PRM in reward_model.path, or a reward_model.function "
             "(or algorithm.process_reward_coef: 0)"
         )
-    if kind == "teacher" and not config.reward_model.path:
+    if recipe.reward_model == "teacher" and not settings.path:
         yield f"{algorithm.name} needs a teacher in reward_model.path"
 
 

@@ -74,11 +74,15 @@ def _create(name: str, entry: CreditConfig) -> CreditSource:
     if not (isinstance(found, type) and issubclass(found, CreditSource)):
         raise UserError(f"{key}.source: {entry.source} is not a subclass of prime_megatron.CreditSource")
     try:
-        return found(**entry.options)
+        source = found(**entry.options)
+        problems = list(source.conflicts())
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
     except Exception as error:  # the user's code can raise anything
         raise UserError(f"{key}: creating {entry.source} failed: {type(error).__name__}: {error}") from error
+    if problems:
+        raise UserError("\n".join(f"{key}: {problem}" for problem in problems))
+    return source
 
 
 def _role(config: Config, source: NamedSource, attribute: str) -> Role:

@@ -25,6 +25,9 @@ class BatchReader:
     log_probs: Callable[[], Tensor]
     """The policy's before its update, [tokens]."""
     entropy: Callable[[], Tensor]
+    max_response_length: int
+    beat: Callable[[], None]
+    """Tells the job's supervisor that this rank is making progress."""
 
 
 class CreditBatch:
@@ -35,9 +38,10 @@ class CreditBatch:
 
     def __init__(self, ragged: Batch, reader: BatchReader) -> None:
         self.ragged, self._reader, self.n = ragged, reader, ragged.n
+        self.max_response_length, self.beat = reader.max_response_length, reader.beat
 
     def pad(self, values: Tensor) -> Tensor:
-        """[tokens] -> [rows, tokens]"""
+        """Lay [tokens] out as [rows, tokens]."""
         return self.ragged.pad(values)
 
     def under(self, questions: Sequence[str]) -> Batch:
@@ -48,7 +52,8 @@ class CreditBatch:
         firsts = pairs[:: self.n]
         is_by_group = all(question == firsts[row // self.n][1] for row, question in enumerate(questions))
         prompts = [self._reader.with_question(*pair) for pair in (firsts if is_by_group else pairs)]
-        return replace(self.ragged, prompts=prompts, n=self.n if is_by_group else 1, ref_log_probs=None)
+        n = self.n if is_by_group else 1
+        return replace(self.ragged, prompts=prompts, n=n, old_log_probs=None, ref_log_probs=None)
 
     @cached_property
     def mask(self) -> Tensor:
@@ -60,12 +65,17 @@ class CreditBatch:
 
     @cached_property
     def log_probs(self) -> Tensor:
-        """Those of the policy before this step's update, at the sampling temperature."""
-        return self.pad(self._reader.log_probs())
+        """The policy's log-probs before this step's update, at the sampling temperature."""
+        return self.pad(self.flat_log_probs)
+
+    @property
+    def flat_log_probs(self) -> Tensor:
+        """`log_probs` without padding, [tokens]."""
+        return self._reader.log_probs()
 
     @cached_property
     def entropy(self) -> Tensor:
-        """That of the distribution from which the policy draws each token."""
+        """The entropy of the distribution from which the policy drew each token, before this step's update."""
         return self.pad(self._reader.entropy())
 
     @cached_property
@@ -106,7 +116,7 @@ class CreditBatch:
 
     @cached_property
     def responses(self) -> list[str]:
-        """Their text, with an environment's replies."""
+        """The responses' text, with an environment's replies."""
         transcripts = map(self.ragged.transcript, range(len(self._prompts)))
         return [self._reader.tokenizer.decode(transcript.token_ids.tolist()) for transcript in transcripts]
 

@@ -1,5 +1,6 @@
 """The models that a source of credit declares, and then uses. Declaring one loads nothing, and needs no torch."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
@@ -38,6 +39,9 @@ class Rows(Protocol):
     def take(self, values: "Tensor") -> "Tensor":
         """Return their part of a tensor of the whole batch, which is [rows] or [rows, tokens]."""
 
+    def take_tokens(self, values: "Tensor") -> "Tensor":
+        """Return their part, padded, of the update's [tokens]. Built-in sources use it, and never pad a whole step."""
+
 
 class TokenWorker(Protocol):
     """What the trainer provides for a model with a language head or a value head."""
@@ -47,6 +51,12 @@ class TokenWorker(Protocol):
 
     def learn(self, batch: "Batch", loss: RowLoss) -> Metrics:
         """Make a step's updates, each on the mean loss of its rows."""
+
+    def update(self, batch: "Batch", loss: RowLoss) -> Metrics:
+        """Make one update on all of `batch`, for a source whose loss changes between a step's updates."""
+
+    def summarize(self, updates: Sequence[Metrics]) -> Metrics:
+        """Return what `learn` would, from the results of `update`."""
 
 
 class StepWorker(Protocol):
@@ -68,6 +78,8 @@ class SourceModel:
     head: ClassVar[RoleHead]
 
     def __init__(self, path: str | None = None, **training: Any) -> None:
+        if isinstance(path, os.PathLike):
+            path = os.fspath(path)
         if path is not None and not isinstance(path, str):
             raise UserError(f"{type(self).__name__}: path must be text, not {path!r:.80}")
         if training and "lr" not in training:
@@ -93,7 +105,9 @@ class SourceModel:
 
     def _require_training(self) -> None:
         if self.training is None:
-            raise UserError(f"This {type(self).__name__} is frozen. Give it an lr to update it")
+            raise UserError(
+                f"This {type(self).__name__} is frozen. Declare a model of your own with an lr, and update that"
+            )
 
 
 class LanguageModel(SourceModel):
@@ -151,10 +165,15 @@ class StepModel(SourceModel):
 
         A step that is too long to be read has NaN.
         """
+        from prime_megatron.credit.step_rewards import on_step_ends
+
         scored = self.worker.step_rewards(batch.ragged, None)
-        return batch.pad(scored.on_tokens(batch.ragged, scored.scores.masked_fill(~scored.mask, float("nan"))))
+        return batch.pad(on_step_ends(batch.ragged, scored, scored.scores.masked_fill(~scored.mask, float("nan"))))
 
     def update(self, batch: "CreditBatch", labels: "Tensor") -> Metrics:
-        """Train on each step's chance of being right, which `labels`, [rows, tokens], has on the step's last token."""
+        """Train on each step's chance of being right, which `labels`, [rows, tokens], has on the step's last token.
+
+        A step whose label is NaN is skipped.
+        """
         self._require_training()
         return self.worker.learn(batch.ragged, labels[batch.mask])

@@ -56,6 +56,9 @@ class CreditSource(ABC):
 class RewardSource(CreditSource):
     """A source whose advantages come from process rewards. A recipe can put those into a formula of its own."""
 
+    needs_accuracy = False
+    """Whether it learns from the grades' `acc`."""
+
     @abstractmethod
     def rewards(self, batch: "CreditBatch") -> "ProcessRewards":
         """Return the process rewards of `batch.ragged`."""

@@ -1,4 +1,4 @@
-"""The arguments that a recipe's `advantages` is offered."""
+"""The function that gives a recipe's advantages, and the arguments that it is offered."""
 
 from prime_megatron.recipes.base import Recipe
 from prime_megatron.settings.hooks import ARGUMENTS
@@ -10,5 +10,8 @@ STEP_MARKS = ("step_ends", "separators")
 
 
 def advantages_of(recipe: Recipe, label: str) -> NamedCall:
-    further = (*OUTCOME_PARTS, *STEP_MARKS) if hasattr(recipe.advantages, "whitened") else ()
-    return NamedCall(f"`advantages` of {label}", recipe.advantages, (*ARGUMENTS["algorithm.advantage"], *further))
+    """Return the `advantages` that a user's recipe defines, or else the built-in `group_advantages`."""
+    label, offered = f"`advantages` of {label}", ARGUMENTS["algorithm.advantage"]
+    if recipe.has_own_advantages:
+        return NamedCall(label, recipe.advantages, offered)
+    return NamedCall(label, recipe.group_advantages, (*offered, *OUTCOME_PARTS, *STEP_MARKS))

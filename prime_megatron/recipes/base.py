@@ -1,7 +1,7 @@
 """What an algorithm declares. A recipe imports torch only when it computes, so `plan` can read it."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from prime_megatron.credit.implicit import Implicit
 from prime_megatron.credit.prm import StepPrm
@@ -15,20 +15,6 @@ if TYPE_CHECKING:
     from prime_megatron.settings.reward_model import RewardModelConfig
 
 _SOURCES: Mapping[str, type[Implicit | StepPrm | Teacher]] = {"implicit": Implicit, "step": StepPrm, "teacher": Teacher}
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def groupwise(*, whitened: bool) -> Callable[[F], F]:
-    """Marks advantages that depend on a row's own group alone, so that a few groups at a time can be padded.
-
-    If `whitened`, the trainer whitens them over the whole step afterwards.
-    """
-
-    def mark(function: F) -> F:
-        vars(function)["whitened"] = whitened
-        return function
-
-    return mark
 
 
 class Recipe:
@@ -40,6 +26,8 @@ class Recipe:
     """Where `process_rewards` come from: PRIME's reward model, PURE's step scores, or a frozen teacher."""
     outcome: ClassVar[Literal["acc", "score"]] = "score"
     """What `algorithm.outcome: null` means."""
+    whitens: ClassVar[bool] = False
+    """Whether the result of `group_advantages` is whitened over the whole step."""
 
     def __init__(
         self, algorithm: "AlgorithmConfig", reward_model: "RewardModelConfig", max_response_length: int
@@ -52,25 +40,37 @@ class Recipe:
 
     def source(self) -> RewardSource | None:
         """Create the source of this recipe's process rewards, from the `reward_model` section."""
-        if self.reward_model is None or (self.reward_model == "step" and not self.algorithm.process_reward_coef):
+        algorithm = self.algorithm
+        if self.reward_model is None or algorithm.advantage == "none":
+            return None
+        if self.reward_model == "step" and not algorithm.process_reward_coef:
             return None
         kind, settings = _SOURCES[self.reward_model], self.reward_model_config
-        return kind(**{key: getattr(settings, key) for key in kind.OPTIONS if key in settings.model_fields_set})
+        options = {key: getattr(settings, key) for key in kind.OPTIONS if key in settings.model_fields_set}
+        if kind is StepPrm and algorithm.return_method == "min":  # the minimum is taken of unweighted scores
+            options["credit_assignment"] = "sum"
+        return kind(**options)
 
     def conflicts(self) -> Iterable[str]:
-        """A message for each setting that this algorithm cannot work with."""
+        """Return a message for each setting that this algorithm cannot work with."""
         return ()
 
     @property
     def outcome_weight(self) -> float:
-        """Of the outcome against the process rewards, when `algorithm.advantage` names another estimator for it."""
+        """The weight of the outcome beside the process rewards, when `algorithm.advantage` names another estimator."""
         return 1.0
 
-    @groupwise(whitened=False)
+    @property
+    def has_own_advantages(self) -> bool:
+        """Whether a subclass defines `advantages`, which gets a whole step and is used as it is."""
+        return type(self).advantages is not Recipe.advantages
+
     def _group_normalised(self, scores: "Tensor", mask: "Tensor", n: int) -> "Tensor":
         from prime_megatron.algorithms import compute_grpo_advantage
 
         return compute_grpo_advantage(scores, mask, n)
 
     advantages: Callable[..., "Tensor"] = _group_normalised
-    """[rows, tokens], from those of `scores`, `acc`, `process_rewards`, `mask` and `n` that it declares."""
+    """Your own recipe's advantages, [rows, tokens], from those arguments of `algorithm.advantage` that it declares."""
+    group_advantages: Callable[..., "Tensor"] = _group_normalised
+    """A built-in recipe's advantages. Each group's depend on that group alone, so a few are padded at a time."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from prime_megatron.recipes.base import Recipe, groupwise
+from prime_megatron.recipes.base import Recipe
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,7 +20,6 @@ class Distill(Recipe):
     def outcome_weight(self) -> float:
         return self.algorithm.verifiable_reward_coef
 
-    @groupwise(whitened=False)
-    def advantages(self, scores: "Tensor", process_rewards: "Tensor", mask: "Tensor", n: int) -> "Tensor":
+    def group_advantages(self, scores: "Tensor", process_rewards: "Tensor", mask: "Tensor", n: int) -> "Tensor":
         outcome = self.outcome_weight * self._group_normalised(scores, mask, n)
         return outcome + self.algorithm.process_reward_coef * process_rewards

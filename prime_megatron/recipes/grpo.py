@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from prime_megatron.recipes.base import Recipe, groupwise
+from prime_megatron.recipes.base import Recipe
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,8 +21,7 @@ class Dapo(Grpo):
 
 
 class DrGrpo(Recipe):
-    @groupwise(whitened=False)
-    def advantages(self, scores: "Tensor", mask: "Tensor", n: int) -> "Tensor":
+    def group_advantages(self, scores: "Tensor", mask: "Tensor", n: int) -> "Tensor":
         from prime_megatron.algorithms import compute_grpo_advantage
 
         return compute_grpo_advantage(scores, mask, n, divide_by_std=False)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from prime_megatron.recipes.base import Recipe, groupwise
+from prime_megatron.recipes.base import Recipe
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 class Pure(Recipe):
     defaults = {"algorithm": {"kl_coef": 0.001, "kl_kind": "low_var_kl", "mask_step_separators": True}}
     reward_model = "step"
+    whitens = True
 
     def conflicts(self) -> Iterable[str]:
         algorithm, reward_model = self.algorithm, self.reward_model_config
@@ -26,8 +27,7 @@ class Pure(Recipe):
     def outcome_weight(self) -> float:
         return self.algorithm.verifiable_reward_coef
 
-    @groupwise(whitened=True)
-    def advantages(
+    def group_advantages(
         self,
         outcomes: "Tensor",
         penalties: "Tensor",

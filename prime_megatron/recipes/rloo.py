@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from prime_megatron.recipes.base import Recipe, groupwise
+from prime_megatron.recipes.base import Recipe
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 class Rloo(Recipe):
+    whitens = True
+
     def conflicts(self) -> Iterable[str]:
         if not self.algorithm.reward_gt_coef:
             yield "algorithm.reward_gt_coef is 0, which leaves RLOO no reward"
@@ -18,8 +20,7 @@ class Rloo(Recipe):
     def outcome_weight(self) -> float:
         return self.algorithm.reward_gt_coef
 
-    @groupwise(whitened=True)
-    def advantages(self, scores: "Tensor", process_rewards: "Tensor | None", mask: "Tensor", n: int) -> "Tensor":
+    def group_advantages(self, scores: "Tensor", process_rewards: "Tensor | None", mask: "Tensor", n: int) -> "Tensor":
         from prime_megatron.algorithms import compute_rloo_advantage
 
         options = self.algorithm.model_dump() | {"prime_granularity": self.reward_model_config.prime_granularity}

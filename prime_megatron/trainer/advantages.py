@@ -9,35 +9,42 @@ from prime_megatron.config import Config
 from prime_megatron.data.batch import Batch, ProcessRewards, row_mask
 from prime_megatron.data.steps import transcript_steps
 from prime_megatron.data.tokenizer import Tokenizer
-from prime_megatron.recipes import ESTIMATORS
+from prime_megatron.recipes import ESTIMATORS, Recipe
 from prime_megatron.recipes.arguments import OUTCOME_PARTS, advantages_of
 from prime_megatron.settings.hooks import load_hook
+from prime_megatron.support.user_code import NamedCall
 from prime_megatron.workers.checking import checked_tensor
 
 
 class Advantages:
+    """The recipe's share of a step's advantages, or that of the function which `algorithm.advantage` names."""
+
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self._algorithm, self._outcome, self._seed = config.algorithm, config.outcome, config.run.seed
         self._tokenizer, self._recipe, name = tokenizer, config.recipe, config.algorithm.advantage
         self._function = advantages_of(self._recipe, f"algorithm.name ({config.algorithm.name})")
-        self._estimator = None
-        """For the outcome, beside the recipe's own handling of its process rewards."""
+        self._built_in: Recipe | None = None if self._recipe.has_own_advantages else self._recipe
+        """The recipe whose `group_advantages` is `_function`. None for a user's function."""
+        self._estimator: NamedCall | None = None
+        """Takes over the outcome, beside the recipe's own handling of its process rewards."""
         if name in ESTIMATORS:
-            recipe = ESTIMATORS[name](config.algorithm, config.reward_model, config.data.max_response_length)
-            estimator = advantages_of(recipe, f"algorithm.advantage ({name})")
-            if not config.reward_model_kind:
-                self._function = estimator
-            elif type(recipe).advantages is not type(self._recipe).advantages:
+            other = ESTIMATORS[name](config.algorithm, config.reward_model, config.data.max_response_length)
+            estimator = advantages_of(other, f"algorithm.advantage ({name})")
+            if not self._recipe.source():
+                self._function, self._built_in = estimator, other
+            elif not self._built_in or type(other).group_advantages is not type(self._recipe).group_advantages:
                 self._estimator = estimator
-        elif name:
-            self._function = load_hook("algorithm.advantage", name)
+        elif name and name != "none":
+            self._function, self._built_in = load_hook("algorithm.advantage", name), None
 
     @property
     def needs_accuracy(self) -> bool:
-        return self._outcome == "acc" or "acc" in self._function.names
+        return self._algorithm.advantage != "none" and (self._outcome == "acc" or "acc" in self._function.names)
 
     def __call__(self, batch: Batch, process: ProcessRewards, step: int) -> Tensor:
-        """[tokens]. The same on every rank, even from a function that draws random numbers."""
+        """Return the advantages, [tokens]. They are the same on every rank, even if a function draws random numbers."""
+        if self._algorithm.advantage == "none":
+            return torch.zeros_like(batch.rollout_log_probs)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._seed * 2**24 + step)
             return self._compute(batch, process)
@@ -45,24 +52,23 @@ class Advantages:
     def _compute(self, batch: Batch, process: ProcessRewards) -> Tensor:
         kl = self._kl_rewards(batch)
         outcomes = batch.acc if self._outcome == "acc" else batch.scores
-        whitened = getattr(self._function.function, "whitened", None)  # None unless it is `groupwise`
-        if whitened is not None and not _tells_responses_apart(outcomes + batch.penalties, process, batch.n):
+        if self._built_in and not _tells_responses_apart(outcomes + batch.penalties, process, batch.n):
             return torch.zeros_like(kl)  # Normalising would turn the KL term or the baseline's noise into full updates.
         scores = outcomes + batch.penalties + batch.row_sums(kl)
         per_row = {"scores": scores, "acc": batch.acc, "outcomes": outcomes, "penalties": batch.penalties}
         per_token = {"process_rewards": process.per_token, "kl_rewards": kl}
         if "separators" in self._function.names:
             per_token |= self._step_marks(batch, process)
-        if whitened is None and process.per_token is None:
+        if not self._built_in and process.per_token is None:
             per_token["process_rewards"] = torch.zeros_like(kl)
 
         advantages = torch.empty(len(batch.tokens))
-        for part, rows, tokens in batch.parts(None) if whitened is None else batch.padded_parts():
+        for part, rows, tokens in batch.padded_parts() if self._built_in else batch.parts(None):
             given: dict = {name: values[rows].clone() for name, values in per_row.items()} | {"mask": part.mask.clone()}
             for name in per_token.keys() & self._function.names:
                 given[name] = None if (values := per_token[name]) is None else part.pad(values[tokens])
             advantages[tokens] = self._of_part(given | {"n": batch.n}, part.mask)[part.mask]
-        if not whitened:
+        if not (self._built_in and self._built_in.whitens):
             return advantages
         separators = per_token.get("separators")
         advantages = whiten(advantages, None if separators is None else ~separators)
@@ -75,7 +81,7 @@ class Advantages:
         without_outcome = {name: torch.zeros_like(given[name]) for name in ("scores", *OUTCOME_PARTS) if name in given}
         process = checked_tensor(self._function.label, self._function(given | without_outcome), mask)
         outcome = self._estimator(given | {"process_rewards": None})
-        if getattr(self._estimator.function, "whitened", False):  # RLOO's, which has its own weight
+        if self._algorithm.advantage == "rloo":  # which has applied a weight of its own
             outcome = outcome / (self._algorithm.reward_gt_coef or 1)
         return process + self._recipe.outcome_weight * outcome
 

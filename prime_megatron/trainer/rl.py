@@ -1,20 +1,20 @@
 """`train`: one RL step, which every rank runs, for every algorithm."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from statistics import fmean
 
-import torch
+from torch import Tensor
 
-from prime_megatron.backend.learner import Learner, learning_rate
-from prime_megatron.backend.packing import Budget
-from prime_megatron.backend.startup import check_attention, create_mesh
+from prime_megatron.backend.learner import learning_rate
+from prime_megatron.backend.startup import check_attention
 from prime_megatron.config import Config
 from prime_megatron.config.unused import unused_key_warnings
-from prime_megatron.data.batch import ProcessRewards, StepRewards
-from prime_megatron.distributed.roles import Link
+from prime_megatron.credit.roles import POLICY, REFERENCE
+from prime_megatron.data.batch import StepRewards
+from prime_megatron.distributed.channel import RolloutChannel
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import device_bytes, first_ranks_first, require_agreement
 from prime_megatron.errors import UserError
@@ -23,9 +23,9 @@ from prime_megatron.models.files import dtype_name
 from prime_megatron.plan import context_warnings, memory_warning
 from prime_megatron.rewards.failures import FailureWarnings
 from prime_megatron.rewards.task import Grade
-from prime_megatron.rollout.carry import Carry
 from prime_megatron.rollout.engines import choose_engine
 from prime_megatron.rollout.filters import Filter
+from prime_megatron.rollout.generation import Generation, Rollout
 from prime_megatron.rollout.groups import (
     Group,
     accuracy_metrics,
@@ -34,132 +34,107 @@ from prime_megatron.rollout.groups import (
     score_metrics,
     turn_metrics,
 )
-from prime_megatron.rollout.source import Generation, RolloutSource
-from prime_megatron.settings.residency import ModelName
+from prime_megatron.rollout.remote import dismiss
+from prime_megatron.settings.optimizer import OptimizerConfig
 from prime_megatron.trainer import loop
 from prime_megatron.trainer.advantages import Advantages
 from prime_megatron.trainer.context import Context, StepResult, Trainer
-from prime_megatron.trainer.dumps import dump_groups
-from prime_megatron.trainer.generation import ColocatedGeneration, Weights, start_sampler
-from prime_megatron.trainer.inputs.rl import Inputs, open_grader
+from prime_megatron.trainer.credit import Credit, Sources
+from prime_megatron.trainer.dumps import TokenCredit, dump_groups
+from prime_megatron.trainer.inputs.rl import Inputs
 from prime_megatron.trainer.progress import Progress
-from prime_megatron.trainer.rollout_ranks import RemoteGeneration, dismiss, serve, split_roles
+from prime_megatron.trainer.roles import load_workers
+from prime_megatron.trainer.rollout_setup import open_generation, serve_rollouts, split_ranks
 from prime_megatron.trainer.samples import sampled_groups
-from prime_megatron.trainer.sampling import environment_notes
 from prime_megatron.trainer.watchdog import Watchdog
 from prime_megatron.workers.engine_gap import EngineGap
-from prime_megatron.workers.implicit_reward import ImplicitRewardWorker
-from prime_megatron.workers.language import LanguageWorker, Lora, Metrics, Scoring, TeacherWorker
-from prime_megatron.workers.policy import PolicyWorker
-from prime_megatron.workers.process_reward import ProcessRewardModelWorker
-from prime_megatron.workers.step_rewards import StepFunctionWorker, credit_temperature
-
-RewardWorker = ImplicitRewardWorker | ProcessRewardModelWorker | StepFunctionWorker | TeacherWorker
+from prime_megatron.workers.language import LanguageWorker, Metrics
+from prime_megatron.workers.policy import PolicyOutputs, PolicyWorker
 
 
 def train(config: Config, supervision: Supervision) -> None:
     inputs = first_ranks_first(lambda: Inputs.load(config))
-    link = split_roles(config, inputs.identity) if config.rollout.ranks else None
-    if link and link.generates:
-        serve(inputs, link, supervision)
+    channel = split_ranks(config, inputs.identity) if config.rollout.ranks else None
+    if channel and channel.generates:
+        serve_rollouts(inputs, channel, supervision)
         return
     progress = Progress(config.run, len(inputs.train), config.data.prompts_per_step)
-    loop.run(inputs.config, inputs.identity, progress, partial(open_trainer, inputs=inputs, link=link), supervision)
-    if link:
-        dismiss(link)
+    opener = partial(open_trainer, inputs=inputs, channel=channel)
+    loop.run(inputs.config, inputs.identity, progress, opener, supervision)
+    if channel:
+        dismiss(channel)
 
 
 @contextmanager
-def open_trainer(context: Context, inputs: Inputs | None = None, link: Link | None = None) -> Iterator["RlTrainer"]:
+def open_trainer(
+    context: Context, inputs: Inputs | None = None, channel: RolloutChannel | None = None
+) -> Iterator["RlTrainer"]:
     inputs = inputs or Inputs.load(context.config)
-    _introduce(context, inputs, link)
-    if link:
-        yield RlTrainer(context, inputs, partial(RemoteGeneration, context, inputs, link))
-        return
-    with open_grader(context.config, inputs.has_code) as grader:
-        context.log.say(f"Grading: {grader.describe()}.")
-        # First, while the GPU is empty: vLLM measures the free memory when it starts.
-        sampler = start_sampler(inputs, context.config, grader, context.heartbeat, context.stop_requested)
-        context.log.say(*environment_notes(sampler.engine))
-        yield RlTrainer(context, inputs, partial(ColocatedGeneration, context, inputs, sampler))
-        context.offloader.load_for("rollout")  # vLLM has to wake before it can let its memory go
-        sampler.engine.close()
+    _introduce(context, inputs, channel)
+    # The engine starts first, while the GPU is empty: vLLM measures the free memory.
+    with open_generation(context, inputs, channel) as generation:
+        yield RlTrainer(context, inputs, generation)
 
 
 class RlTrainer(Trainer):
-    def __init__(self, context: Context, inputs: Inputs, start_generation: Callable[[Weights], Generation]) -> None:
-        config, runtime, folder = context.config, context.runtime, inputs.folders["model.path"]
-        self.context, self.config, self.inputs = context, config, inputs
-        self.generation = start_generation(lambda: self.policy.model.tensors())
-        self.source = RolloutSource(
-            self.generation, config.data, config.algorithm, config.rollout.max_staleness, inputs.train
-        )
-
-        budget = Budget(config.actor.max_tokens_per_micro_batch)
-        scoring = Scoring(runtime, context.offloader, budget, config.rollout.temperature)
-        self.reference = LanguageWorker("reference", folder, scoring) if config.shares_reference("policy") else None
-        limit, lora = config.data.max_response_length, self._lora("policy", config.model.path)
+    def __init__(self, context: Context, inputs: Inputs, generation: Generation) -> None:
+        config, runtime = context.config, context.runtime
+        self.context, self.config, self.inputs, self.generation = context, config, inputs, generation
         gap = EngineGap.of(config.rollout, choose_engine(config.rollout.engine, runtime.mesh.device), runtime.dtype)
-        self.policy = PolicyWorker(
-            folder, scoring, config.actor, config.algorithm, limit, config.rollout.stale_cap, lora, gap
-        )
-        if config.needs_reference and not self.reference:
-            self.reference = LanguageWorker("reference", folder, scoring)
-        self.reward_worker = self._load_reward_worker(scoring)
+        self.workers = load_workers(context, inputs, gap, self._learning_rate)
+        policy, reference = self.workers[POLICY], self.workers.get(REFERENCE)
+        assert isinstance(policy, PolicyWorker) and (reference is None or isinstance(reference, LanguageWorker))
+        self.policy, self.reference = policy, reference
+        self.learners = {name: worker.learner for name, worker in self.workers.items() if worker.learner}
+        self.sources = Sources(context, inputs, policy, self.workers)
         self.advantages = Advantages(config, inputs.tokenizer)
-        learners: dict[ModelName, Learner | None] = {
-            "policy": self.policy.learner,
-            "reward_model": self.reward_worker.learner if self.reward_worker else None,
-        }
-        self.learners = {name: learner for name, learner in learners.items() if learner}
 
         self._watchdog, self._failures = Watchdog(config, gap, runtime.dtype), FailureWarnings()
         self._has_accuracy = True
+        self._step, self._total_steps = 1, 1.0
 
     def step(self, step: int, position: int, total_steps: float) -> StepResult:
-        config, log = self.config, self.context.log
-        rollout = self.source.begin_step(step, position)
-        grades = grades_of(rollout.groups)
-        self._require_accuracy(grades)
-        metrics = self._without_false_accuracy(rollout.metrics, grades)
-        for warning in filter(None, (rollout.warning, self._failures.warning(grades))):
-            log.warn(step, warning)
+        self._step, self._total_steps = step, total_steps
 
-        batch, process = rollout.batch, ProcessRewards()
+        # Generate with the policy as it is, and grade.
+        self.generation.sync_weights(self.policy.model.tensors)
+        rollout = self.generation.generate(step, position)
+        metrics = self._review(rollout)
+
+        # Log-probs. Those of the policy are computed only if the loss, the reward or a source needs them.
+        batch = rollout.batch
         if self.reference:
             batch = replace(batch, ref_log_probs=self.reference.log_probs(batch))
-        if config.needs_old_log_probs(len(batch.prompts)):
-            batch = replace(batch, old_log_probs=self.policy.log_probs(batch))
-        if self.reward_worker:
-            process = self.reward_worker.process_rewards(batch, learning_rate(config.reward_model, step, total_steps))
-        advantages = self.advantages(batch, process, step)
-        update = self.policy.update(batch, advantages, learning_rate(config.actor, step, total_steps))
-        is_last, watchdog = step >= total_steps, self._watchdog
-        reason = watchdog.check_gap(update.get("rollout/logprob_gap"))
-        self.stop_reason = reason or watchdog.check_advantages(rollout.groups, advantages, update, is_last, step)
-        if self.stop_reason and is_last:  # the run ends anyway
-            log.warn(step, self.stop_reason)
-            self.stop_reason = None
+        before_update = PolicyOutputs(self.policy, batch, with_entropy=bool(self.config.credit))
+        if self.config.needs_old_log_probs(len(batch.prompts)):
+            batch = replace(batch, old_log_probs=before_update.log_probs())
 
-        if count := log.wants_samples(step):
-            samples = sampled_groups(rollout, process, advantages, self.inputs.tokenizer, count, self._has_accuracy)
-            log.save_samples(step, samples)
-        self._dump(step, rollout.groups, rollout.kept, process.steps)
-        if process.per_token is not None:
-            update["reward/process"] = process.per_token.sum().item() / len(batch.lengths)
-        update |= turn_metrics("rollout", rollout.groups) if config.rollout.has_environment else {"rollout/turns": 1.0}
-        self.source.end_step()
-        return StepResult(rollout.position, metrics | process.metrics | update)
+        # Credit and advantages.
+        self.sources.begin_step(step, batch, before_update)
+        self.sources.learn(first=True)
+        credit = self.sources.assign()
+        advantages = credit.added_to(self.advantages(batch, credit.process, step))
+
+        # Update the policy, and then the sources.
+        metrics |= self.policy.update(batch, advantages, self._learning_rate(self.config.actor))
+        before_update.keep_first_pass()
+        self.sources.learn(first=False)
+
+        metrics |= self.sources.end_step() | self._record(rollout, credit, advantages)
+        self._watch(rollout, advantages, metrics)
+        self.generation.end_step()
+        return StepResult(rollout.position, metrics)
 
     def evaluate(self, step: int) -> Metrics:
         if not self.inputs.validation:
             return {}
+        self.generation.sync_weights(self.policy.model.tensors, "eval")
         groups = self.generation.validate()
         grades = grades_of(groups)
         if warning := self._failures.warning(grades):
             self.context.log.warn(step, f"Validation: {warning}")
         self._dump(step, groups)
-        lengths = [length for group in groups for length in group.outcome.lengths]
+        lengths = [length for group in groups for length in group.lengths]
         return (
             self._without_false_accuracy(accuracy_metrics("val", groups), grades)
             | (score_metrics("val", groups) if self.config.reward.function else {})
@@ -176,54 +151,67 @@ class RlTrainer(Trainer):
         overlong, seen = self.inputs.validation.count_overlong()
         return round(overlong / seen * len(self.inputs.validation))
 
-    def carried(self) -> bytes:
-        return self.source.carry.to_bytes() if self.source.carry.draws else b""
+    def rollout_state(self) -> bytes:
+        return self.generation.rollout_state()
 
-    def take_up(self, carried: bytes) -> None:
-        self.source.carry = Carry.from_bytes(carried, self.inputs.train)
+    def load_rollout_state(self, state: bytes) -> None:
+        self.generation.load_rollout_state(state)
+
+    def _learning_rate(self, optimizer: OptimizerConfig) -> float:
+        return learning_rate(optimizer, self._step, self._total_steps)
+
+    def _review(self, rollout: Rollout) -> Metrics:
+        """Check a rollout's grades, warn of what went wrong in it, and return its metrics."""
+        grades = grades_of(rollout.groups)
+        self._require_accuracy(grades)
+        for warning in filter(None, (rollout.warning, self._failures.warning(grades))):
+            self.context.log.warn(self._step, warning)
+        has_turns = self.config.rollout.has_environment
+        turns = turn_metrics("rollout", rollout.groups) if has_turns else {"rollout/turns": 1.0}
+        return self._without_false_accuracy(rollout.metrics, grades) | turns
+
+    def _record(self, rollout: Rollout, credit: Credit, advantages: Tensor) -> Metrics:
+        """Save the step's samples and its dump, and return the metrics of the recipe's process rewards."""
+        batch, process, log = rollout.batch, credit.process, self.context.log
+        if count := log.wants_samples(self._step):
+            samples = sampled_groups(rollout, credit, advantages, self.inputs.tokenizer, count, self._has_accuracy)
+            log.save_samples(self._step, samples)
+        on_tokens = TokenCredit(
+            offsets=batch.offsets, advantages=advantages, process_rewards=process.per_token, sources=credit.by_source
+        )
+        self._dump(self._step, rollout.groups, rollout.kept, process.steps, on_tokens)
+        if process.per_token is None:
+            return {}
+        return process.metrics | {"reward/process": process.per_token.sum().item() / len(batch.lengths)}
+
+    def _watch(self, rollout: Rollout, advantages: Tensor, metrics: Metrics) -> None:
+        """Set `stop_reason` if further steps would be useless."""
+        step, is_last, watchdog = self._step, self._step >= self._total_steps, self._watchdog
+        reason = watchdog.check_gap(metrics.get("rollout/logprob_gap"))
+        self.stop_reason = reason or watchdog.check_advantages(rollout.groups, advantages, metrics, is_last, step)
+        if self.stop_reason and is_last:  # the run ends anyway
+            self.context.log.warn(step, self.stop_reason)
+            self.stop_reason = None
 
     def _dump(
-        self, step: int, groups: list[Group], kept: Sequence[Group] = (), steps: StepRewards | None = None
+        self,
+        step: int,
+        groups: list[Group],
+        kept: Sequence[Group] = (),
+        steps: StepRewards | None = None,
+        credit: TokenCredit | None = None,
     ) -> None:
         if (kind := self.config.tracking.dump_rollouts) and self.context.runtime.mesh.rank == 0:
             folder, tokenizer = self.config.run.dir, self.inputs.tokenizer
             with_turns = self.config.rollout.has_environment
-            write = partial(dump_groups, folder, kind, step, tokenizer, groups, kept, steps, with_turns)
+            write = partial(dump_groups, folder, kind, step, tokenizer, groups, kept, steps, with_turns, credit=credit)
             self.context.log.save_dump(step, write)
-
-    def _lora(self, model: ModelName, path: str) -> Lora | None:
-        config = self.config
-        return Lora.of(config.lora, path, config.run.seed, self.reference if config.shares_reference(model) else None)
-
-    def _load_reward_worker(self, scoring: Scoring) -> RewardWorker | None:
-        config, folders, tokenizer = self.config, self.inputs.folders, self.inputs.tokenizer
-        settings, kind = config.reward_model, config.reward_model_kind
-        folder = folders.get("reward_model.path", folders["model.path"])
-        temperature = credit_temperature(settings, config.algorithm.return_method)
-        if kind == "implicit":
-            own = folders.get("reward_model.ref_path")
-            reference = LanguageWorker("reward_reference", own, scoring) if own else self.reference
-            assert reference
-            lora = self._lora("reward_model", settings.path or config.model.path)
-            rounding = self.policy.rounding_variance if scoring.runtime.dtype == torch.bfloat16 else None
-            return ImplicitRewardWorker(folder, scoring, settings, reference, lora, rounding)
-        if kind == "step":
-            runtime, budget = scoring.runtime, scoring.budget.max_tokens
-            if settings.parallel:
-                runtime = replace(runtime, mesh=create_mesh(settings.parallel))
-                self.context.log.say(f"The PRM is on {runtime.mesh.describe()}.")
-            return ProcessRewardModelWorker(
-                folder, runtime, scoring.offloader, settings, temperature, budget, tokenizer
-            )
-        if kind == "function":
-            return StepFunctionWorker(str(settings.function), temperature, tokenizer, self.context.heartbeat.beat)
-        return TeacherWorker("reward_model", folder, scoring) if kind == "teacher" else None
 
     def _require_accuracy(self, grades: list[Grade]) -> None:
         """Refuse grades without an `acc` if a part of the run reads it."""
         config = self.config
         readers = {
-            "PRIME's reward model": config.reward_model_kind == "implicit" and config.reward_model.update != "none",
+            "PRIME's reward model": self.sources.needs_accuracy,
             f"algorithm.filter ({config.algorithm.filter})": Filter(config.algorithm).needs_accuracy,
             "the advantage (see algorithm.outcome)": self.advantages.needs_accuracy,
         }
@@ -244,14 +232,14 @@ class RlTrainer(Trainer):
         return {name: value for name, value in metrics.items() if name.split("/")[1] != "acc"}
 
 
-def _introduce(context: Context, inputs: Inputs, link: Link | None) -> None:
+def _introduce(context: Context, inputs: Inputs, channel: RolloutChannel | None) -> None:
     """Say what the run is, and what is doubtful about it, before any model loads."""
     config, runtime, log = context.config, context.runtime, context.log
-    mesh, shape = runtime.mesh, Architecture.from_folder(inputs.folders["model.path"])
+    mesh, shape = runtime.mesh, Architecture.from_folder(inputs.folders[POLICY])
     engine = choose_engine(config.rollout.engine, mesh.device)
     require_agreement("rollout engine", engine)
     log.say(*check_attention(runtime, shape, config.max_length, config.actor.max_tokens_per_micro_batch))
-    where = f" on {config.rollout.ranks} further rank(s), which also grade" if link else ""
+    where = f" on {config.rollout.ranks} further rank(s), which also grade" if channel else ""
     log.say(f"{config.algorithm.title} on {config.model.path}, with the {engine} engine{where}.", *inputs.notes)
     unused = unused_key_warnings(config, engine, runtime.kernels.layers, inputs.has_code, bool(shape.experts))
     warnings = [*inputs.warnings, *unused]
@@ -263,7 +251,11 @@ def _introduce(context: Context, inputs: Inputs, link: Link | None) -> None:
         )
     if mesh.rank == 0:
         warnings += context_warnings(config)
-        ranks, memory, dtype = link.size if link else mesh.size, device_bytes(mesh.device), dtype_name(runtime.dtype)
+        ranks, memory, dtype = (
+            channel.size if channel else mesh.size,
+            device_bytes(mesh.device),
+            dtype_name(runtime.dtype),
+        )
         on_gpu, kernels = mesh.device.type == "cuda", runtime.kernels
         too_large = memory_warning(config, ranks, memory, on_gpu=on_gpu, dtype=dtype, engine=engine, kernels=kernels)
         warnings += filter(None, [too_large])

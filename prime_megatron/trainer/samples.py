@@ -4,19 +4,19 @@ import math
 
 from torch import Tensor
 
-from prime_megatron.data.batch import ProcessRewards
 from prime_megatron.data.tokenizer import Tokenizer
+from prime_megatron.rollout.generation import Rollout
 from prime_megatron.rollout.groups import grades_of
-from prime_megatron.rollout.source import Rollout
 from prime_megatron.runs.samples import SampledGroup, SampledReply, SampledResponse, SampledStep
+from prime_megatron.trainer.credit import Credit
 
 MAX_GROUND_TRUTH_CHARACTERS = 1000  # a code task's is all its tests
 
 
 def sampled_groups(
-    rollout: Rollout, process: ProcessRewards, advantages: Tensor, tokenizer: Tokenizer, count: int, has_accuracy: bool
+    rollout: Rollout, credit: Credit, advantages: Tensor, tokenizer: Tokenizer, count: int, has_accuracy: bool
 ) -> list[SampledGroup]:
-    batch, grades = rollout.batch, grades_of(rollout.kept)
+    batch, grades, process = rollout.batch, grades_of(rollout.kept), credit.process
 
     def response(row: int) -> SampledResponse:
         tokens = slice(*batch.offsets[row : row + 2].tolist())
@@ -40,6 +40,7 @@ def sampled_groups(
             steps=steps,
             components=grades[row].components,
             replies=replies,
+            credit={name: own[tokens].tolist() for name, own in credit.by_source.items()},
         )
 
     return [

@@ -1,6 +1,7 @@
 """`sft`: supervised training on responses, with the `actor` section's optimizer."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import count
 
 import torch
@@ -13,6 +14,7 @@ from prime_megatron.backend.model import NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import check_attention
 from prime_megatron.config import Config
+from prime_megatron.config.command_roles import command_roles
 from prime_megatron.config.commands import supervised_warnings
 from prime_megatron.data.examples import Example
 from prime_megatron.data.stream import permutation
@@ -46,7 +48,8 @@ class SftTrainer(Trainer):
         log.say(*check_attention(context.runtime, shape, config.max_length, self._budget.max_tokens))
         scoring = Scoring(context.runtime, context.offloader, self._budget, 1.0)
         lora = Lora.of(config.lora, config.model.path, config.run.seed)
-        worker = LanguageWorker("policy", inputs.folder, scoring, config.actor, lora)
+        role = replace(command_roles(config, "sft")[0], optimizer=config.actor, offload_key="policy")
+        worker = LanguageWorker(role, inputs.folder, scoring, lora)
         assert worker.learner
         self._model, self._learner = worker.model, worker.learner
         self.learners: Learners = {"policy": self._learner}

@@ -60,13 +60,15 @@ class Watchdog:
 
     def _cause(self, groups: Sequence[Group], has_advantages: bool) -> str:
         config, grades = self._config, grades_of(groups)
-        truncated = fmean(each for group in groups for each in group.outcome.truncated)
+        truncated = fmean(each for group in groups for each in group.truncated)
         cut_off = f"{truncated:.0%} of the responses hit data.max_response_length"
         if has_advantages:
             if config.algorithm.overlong_filtering and truncated:
                 return f"{cut_off}, and algorithm.overlong_filtering leaves those out. Raise that length."
             return "the loss gives them no gradient. Check actor.loss."
-        if any(len({grade.score for grade in group.outcome.grades}) > 1 for group in groups):
+        if config.algorithm.advantage == "none":
+            return f"algorithm.advantage is none, and the sources of credit ({', '.join(config.credit)}) give 0."
+        if any(len({grade.score for grade in group.grades}) > 1 for group in groups):
             return "the scores differ, and none of that reaches the advantages. Check the keys of `algorithm`."
         if all(group.prompt.ground_truth is None for group in groups):
             return "no prompt has an answer. If the answers' column was not recognised, set data.columns.answer."

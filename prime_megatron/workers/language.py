@@ -1,4 +1,4 @@
-"""A language model that scores responses: the reference or a teacher as it is, and the base of the two that learn."""
+"""A model on the run's mesh that reads the policy's tokens: the base of the policy and of the sources' models."""
 
 import math
 from collections.abc import Iterable
@@ -13,11 +13,10 @@ from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.lora import LoraModel
 from prime_megatron.backend.model import Model, NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
-from prime_megatron.data.batch import Batch, ProcessRewards
+from prime_megatron.credit.roles import REFERENCE, Role
+from prime_megatron.data.batch import Batch
 from prime_megatron.models.tensors import Adapter
 from prime_megatron.settings.model import LoraConfig
-from prime_megatron.settings.optimizer import OptimizerConfig
-from prime_megatron.settings.residency import ModelName
 from prime_megatron.workers.offloader import Offloader
 
 Metrics = dict[str, float]
@@ -25,7 +24,7 @@ Metrics = dict[str, float]
 
 @dataclass(frozen=True)
 class Scoring:
-    """The same for all of a run's language models: PRIME's two must see identical packs, or q is noise and not 0."""
+    """What all of a run's language models share. Equal models must see equal packs, or their log-ratio is not 0."""
 
     runtime: Runtime
     offloader: Offloader
@@ -49,28 +48,30 @@ class Lora:
 
 
 class LanguageWorker:
-    def __init__(
-        self,
-        name: ModelName,
-        folder: Path,
-        scoring: Scoring,
-        optimizer: OptimizerConfig | None = None,
-        lora: Lora | None = None,
-    ) -> None:
-        self.name, self.scoring, self.offloader = name, scoring, scoring.offloader
+    """Loads the model of a role, with a learner if the role trains, and hands both to the offloader."""
+
+    def __init__(self, role: Role, folder: Path, scoring: Scoring, lora: Lora | None = None) -> None:
+        self.role, self.name, self.scoring, self.offloader = role, role.name, scoring, scoring.offloader
         self.model: Model
-        if base := lora.base if lora else None:
-            self.offloader.load_for("scoring", base.name)
         if lora:
-            frozen = base.model if base else Model(folder, scoring.runtime, trainable=False)
-            self.model = LoraModel(frozen, lora.adapter, f"{lora.seed}/{name}")
+            if lora.base:
+                self.offloader.load_for("scoring", lora.base.name)
+            frozen = lora.base.model if lora.base else Model(folder, scoring.runtime, trainable=False)
+            self.model = LoraModel(frozen, lora.adapter, f"{lora.seed}/{role.name}")
         else:
-            self.model = Model(folder, scoring.runtime, trainable=optimizer is not None)
-        self.learner = Learner(self.model, optimizer) if optimizer else None
-        self.offloader.add(name, self.model, self.learner, base.name if base else None)
+            trainable = role.optimizer is not None
+            self.model = Model(folder, scoring.runtime, trainable=trainable, classify=role.head == "value")
+        self.learner = Learner(self.model, role.optimizer) if role.optimizer else None
+        self.offloader.add(role, self.model, self.learner)
+
+    def outputs(self, batch: Batch) -> Tensor:
+        """Return the log-probs, [tokens]. The reference takes them from the batch if it has scored that already."""
+        if self.name == REFERENCE and batch.ref_log_probs is not None:
+            return batch.ref_log_probs
+        return self.log_probs(batch)
 
     def log_probs(self, batch: Batch) -> Tensor:
-        """[tokens], at the sampling temperature."""
+        """Return the responses' log-probs at the sampling temperature, [tokens]."""
         return self.log_probs_of(self.sequences(batch), batch.tokens)
 
     def sequences(self, batch: Batch) -> Sequences:
@@ -82,15 +83,8 @@ class LanguageWorker:
             return self.model.infer(sequences, self.scoring.budget, wanted)[:, 0].contiguous()
 
 
-class TeacherWorker(LanguageWorker):
-    def process_rewards(self, batch: Batch, lr: float) -> ProcessRewards:
-        assert batch.old_log_probs is not None
-        rewards = self.log_probs(batch) - batch.old_log_probs
-        return ProcessRewards(rewards, metrics={"teacher/kl": -rewards.mean().item()})
-
-
 def sequences_of(batch: Batch) -> Sequences:
-    """A response's last token predicts nothing, and is not fed in."""
+    """Return the batch as a model's input. A response's last token predicts nothing, and is not fed in."""
     prompts, prompt_of = (
         [each.token_ids for each in batch.prompts],
         [row // batch.n for row in range(len(batch.lengths))],
@@ -101,8 +95,8 @@ def sequences_of(batch: Batch) -> Sequences:
 
 
 def mean_over_updates(prefix: str, updates: Iterable[Metrics]) -> Metrics:
-    """Skipped updates are counted, and are left out of the means unless there are no others."""
-    updates = list(updates)
+    """Average the updates' metrics. Skipped ones are counted, and left out of the means unless there are no others."""
+    updates, prefix = list(updates), prefix and f"{prefix}/"
     applied = [update for update in updates if math.isfinite(update["loss"] + update["grad_norm"])]
-    means = {f"{prefix}/{name}": fmean(update[name] for update in applied or updates[:1]) for name in updates[0]}
-    return means | {f"{prefix}/skipped_updates": len(updates) - len(applied)}
+    means = {f"{prefix}{name}": fmean(update[name] for update in applied or updates[:1]) for name in updates[0]}
+    return means | {f"{prefix}skipped_updates": len(updates) - len(applied)}

@@ -1,4 +1,4 @@
-"""The policy's update."""
+"""The policy: its log-probs before a step's update, and that update."""
 
 import math
 from dataclasses import replace
@@ -14,6 +14,7 @@ from prime_megatron.algorithms.policy_loss import LOSSES, TokenLosses, importanc
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.model import Loss, NextTokens
 from prime_megatron.backend.packing import Pack, Sequences
+from prime_megatron.credit.roles import Role
 from prime_megatron.data.batch import Batch, row_mask
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.transfer import to_device
@@ -33,6 +34,7 @@ class PolicyWorker(LanguageWorker):
 
     def __init__(
         self,
+        role: Role,
         folder: Path,
         scoring: Scoring,
         actor: ActorConfig,
@@ -42,7 +44,9 @@ class PolicyWorker(LanguageWorker):
         lora: Lora | None = None,
         gap: EngineGap | None = None,
     ) -> None:
-        super().__init__("policy", folder, scoring, actor, lora)
+        super().__init__(role, folder, scoring, lora)
+        self.first_pass: Tensor | None = None
+        """The log-probs and entropies, [tokens, 2], that the last `update` saw in its first pass over the batch."""
         self._actor, self._algorithm, self._max_response_length = actor, algorithm, max_response_length
         self._gap, cap = gap or EngineGap(), actor.tis_imp_ratio_cap
         # The caps of the importance weights. Tokens without one weigh 1.
@@ -63,11 +67,20 @@ class PolicyWorker(LanguageWorker):
             rows[number] = rows[number].new_zeros(len(own), rows[number].shape[1]).index_put((own,), rows[number])
         return replace(sequences_of(batch), experts=[row[1:] for row in rows])
 
-    def rounding_variance(self, batch: Batch) -> float:
+    def log_probs_and_entropy(self, batch: Batch) -> Tensor:
+        """Return both for each token, [tokens, 2], at the sampling temperature."""
+        with self.offloader.phase("scoring", self.name):
+            wanted = NextTokens(batch.tokens, self.scoring.temperature, "value")
+            return self.model.infer(self.sequences(batch), self.scoring.budget, wanted)
+
+    def rounding_variance(self, batch: Batch) -> float | None:
         """Estimate the variance that rounding alone gives the difference of two passes' log-probs of a token.
 
         The engine and the trainer are two such passes. The trainer's is made here for a few groups, if it is missing.
+        In float32 the rounding is too small to matter, and the result is None.
         """
+        if self.scoring.runtime.dtype == torch.float32:
+            return None
         if not self._gap.is_only_rounding:
             return TYPICAL_BFLOAT16_ROUNDING**2
         if batch.old_log_probs is None:
@@ -80,7 +93,8 @@ class PolicyWorker(LanguageWorker):
         with self.offloader.phase("policy_update", "policy"):
             results = [self._update(part, advantages[tokens], lr) for part, _, tokens in parts * self._actor.epochs]
         updates, outputs, loads = zip(*results, strict=True)
-        log_probs, entropy = torch.cat(outputs[: len(parts)]).unbind(1)
+        self.first_pass = torch.cat(outputs[: len(parts)])
+        log_probs, entropy = self.first_pass.unbind(1)
         old = log_probs if batch.old_log_probs is None else batch.old_log_probs
         metrics = mean_over_updates("actor", updates) | {"actor/lr": lr, "actor/entropy": entropy.mean().item()}
         if (fresh := batch.ages == 0).any():
@@ -96,7 +110,7 @@ class PolicyWorker(LanguageWorker):
         return metrics
 
     def _update(self, batch: Batch, advantages: Tensor, lr: float) -> tuple[Metrics, Tensor, Tensor]:
-        """Also gives the outputs, and the experts' load."""
+        """Make one optimizer update. Returns its metrics, the model's outputs, and the experts' load."""
         actor = self._actor
         counts = batch.lengths * ~batch.truncated if self._algorithm.overlong_filtering else batch.lengths
         # Taken over the whole update, these make the loss a plain sum over packs and ranks.
@@ -130,7 +144,7 @@ class PolicyWorker(LanguageWorker):
         return metrics, outputs, load
 
     def _backward(self, batch: Batch, weighted: Tensor, wanted: NextTokens, loss: Loss) -> tuple[Tensor, Tensor]:
-        """The outputs and the experts' load, of all rows. `weighted` are the advantages times their loss weights."""
+        """Return all rows' outputs and the experts' load. `weighted` are the advantages times their loss weights."""
         sequences, budget, skipped = self.sequences(batch), self.scoring.budget, frozenset[int]()
         if self._actor.skip_zero_advantages:
             skipped = frozenset(row for row, own in enumerate(batch.rows(weighted)) if not own.any())
@@ -145,7 +159,7 @@ class PolicyWorker(LanguageWorker):
     def _token_losses(
         self, outputs: Tensor, batch: Batch, advantages: Tensor, at: Tensor | slice, lengths: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each token's loss, and whether it was clipped. `outputs` are of whole rows, `at` those of the batch."""
+        """Return each token's loss, and whether it was clipped. `outputs` are of the whole rows `at` in `batch`."""
         actor, algorithm, device = self._actor, self._algorithm, outputs.device
         log_probs, entropy = outputs.unbind(1)
         old = log_probs.detach() if batch.old_log_probs is None else to_device(batch.old_log_probs[at], device)
@@ -184,8 +198,36 @@ class PolicyWorker(LanguageWorker):
         return importance_weights(old, sampled, caps).where(caps < math.inf, 1.0), caps
 
 
+class PolicyOutputs:
+    """The policy's log-probs and entropies on a step's batch before its update. They are computed when first read."""
+
+    def __init__(self, policy: PolicyWorker, batch: Batch, with_entropy: bool) -> None:
+        self._policy, self._batch, self._with_entropy = policy, batch, with_entropy
+        self._outputs: Tensor | None = None
+
+    def log_probs(self) -> Tensor:
+        return self._read()[:, 0].contiguous()
+
+    def entropy(self) -> Tensor:
+        assert self._with_entropy
+        return self._read()[:, 1].contiguous()
+
+    def keep_first_pass(self) -> None:
+        """Call this after the update. If nothing was read before it, it was a single one, and saw the old weights."""
+        if self._outputs is None:
+            self._outputs = self._policy.first_pass
+
+    def _read(self) -> Tensor:
+        if self._outputs is None:
+            policy, batch = self._policy, self._batch
+            self._outputs = (
+                policy.log_probs_and_entropy(batch) if self._with_entropy else policy.log_probs(batch)[:, None]
+            )
+        return self._outputs
+
+
 def _expert_metrics(load: Tensor, batch: Batch) -> Metrics:
-    """`load` is [layers, experts]."""
+    """Summarize how evenly the tokens were spread over the experts. `load` is [layers, experts]."""
     busiest = load.amax(1) / load.double().mean(1).clamp(min=1e-9)
     replayed = 0.0 if batch.experts is None else (batch.experts[:, :1] > 0).any(1).double().mean().item()
     return {

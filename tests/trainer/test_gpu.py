@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from prime_megatron.workers.implicit_reward import ImplicitRewardWorker
 
 from prime_megatron.backend import layer_check
 from prime_megatron.backend.checkpointing import load_learner, save_learner
@@ -21,7 +22,6 @@ from prime_megatron.settings.run import OffloadConfig
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.rl import RlTrainer, open_trainer
 from prime_megatron.workers.engine_gap import MAX_LOGPROB_GAP
-from prime_megatron.workers.implicit_reward import ImplicitRewardWorker
 from prime_megatron.workers.offloader import Offloader
 from tests.tiny import save_tiny
 from tests.toy import make_toy, pure, read_metrics, read_weights, train_toy

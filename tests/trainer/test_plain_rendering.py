@@ -100,7 +100,7 @@ class Plain:
         config, wanted = self.config, self.config.data.prompts_per_step
         limit = wanted if config.algorithm.filter == "none" else math.ceil(config.algorithm.oversample_factor * wanted)
         engine = EmbeddedEngine(
-            Architecture.from_folder(self.inputs.folders["model.path"]),
+            Architecture.from_folder(self.inputs.folders["policy"]),
             dtype=torch.float32,
             device=torch.device("cpu"),
             max_sequences=1000,

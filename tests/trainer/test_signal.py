@@ -13,13 +13,15 @@ from prime_megatron.errors import RunError, UserError
 from prime_megatron.rewards.task import Grade
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine
 from prime_megatron.rollout.filters import Filter
-from prime_megatron.rollout.groups import Outcome
+from prime_megatron.rollout.groups import Group
 from prime_megatron.settings.algorithm import AlgorithmConfig
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.inputs.rl import Inputs
 from prime_megatron.trainer.rl import open_trainer
 from prime_megatron.trainer.watchdog import Watchdog
 from prime_megatron.workers.engine_gap import EngineGap
+from prime_megatron.workers.policy import PolicyOutputs
+from tests.rollouts import first_rollout
 from tests.toy import make_toy, pure, read_metrics, read_weights, train_toy
 
 OWN = """
@@ -87,22 +89,25 @@ def test_only_idle_steps_in_a_row_count_and_a_short_run_is_told_at_its_end(toy):
         ]
 
     with trainer_of(toy, reward(toy, "never"), "algorithm.name=grpo") as trainer:
-        groups = trainer.source.begin_step(1, 0).groups
+        groups = first_rollout(trainer).groups
     assert reasons([0, 0, 1, 0, 0, 0, 0]) == [False] * 5 + [True] * 2
     assert (reasons([0, 0]), reasons([1, 0])) == ([False, True], [False, False])
     assert not any(reasons([0] * 4, "run.max_idle_steps=0"))
 
 
+def implicit_source(trainer, batch):
+    """Return the recipe's source, and `batch` as it sees it."""
+    trainer.sources.begin_step(1, batch, PolicyOutputs(trainer.policy, batch, with_entropy=False))
+    return trainer.sources.all[0].source, trainer.sources._batches[None]
+
+
 def test_groups_that_only_fill_up_a_step_get_no_process_reward(toy):
     with trainer_of(toy, "algorithm.filter=none") as trainer:
-        batch = trainer.source.begin_step(1, 0).batch
-        batch = replace(
-            batch,
-            ref_log_probs=trainer.reference.log_probs(batch),
-            acc=torch.tensor([0, 1, 1, 0] + [0] * 4 + [1] * 4 + [0, 0, 0, 0.01]),
-            out_of_bounds=torch.arange(16) >= 12,
-        )
-        process = trainer.reward_worker.process_rewards(batch, 1e-2)
+        acc = torch.tensor([0, 1, 1, 0] + [0] * 4 + [1] * 4 + [0, 0, 0, 0.01])
+        batch = replace(first_rollout(trainer).batch, acc=acc, out_of_bounds=torch.arange(16) >= 12)
+        source, seen = implicit_source(trainer, batch)
+        source.learn(seen)
+        process = source.rewards(seen)
     assert [bool(process.per_token[tokens].any()) for _, _, tokens in batch.parts(1)] == [True, False, False, False]
     assert process.metrics["rm/rewarded_fraction"] == 0.25 and "rm/noise_share" not in process.metrics
 
@@ -117,12 +122,14 @@ def test_the_noise_share_is_that_of_the_variance():
 def test_in_bfloat16_a_reward_shrinks_by_its_share_of_noise_and_stays_shrunk(toy, weight):
     """With an engine whose log-probs are off by half the spread of q, a quarter of q's variance is noise."""
     with trainer_of(toy, "model.dtype=bfloat16", f"algorithm.reward_gt_coef={weight}") as trainer:
-        batch, worker = trainer.source.begin_step(1, 0).batch, trainer.reward_worker
+        batch = first_rollout(trainer).batch
         batch = replace(batch, ref_log_probs=trainer.reference.log_probs(batch))
-        worker.update(batch, 1e-2)
-        old, spread = trainer.policy.log_probs(batch), worker.log_ratios(batch).std(correction=0)
+        source, seen = implicit_source(trainer, batch)
+        source.learn(seen)
+        old, spread = trainer.policy.log_probs(batch), source.log_ratios(batch).std(correction=0)
         exact, noisy, drowned = (
-            worker.process_rewards(replace(batch, rollout_log_probs=old + gap * spread), 0.0) for gap in (0, 0.5, 2)
+            source.rewards(implicit_source(trainer, replace(batch, rollout_log_probs=old + gap * spread))[1])
+            for gap in (0, 0.5, 2)
         )
         advantages = [trainer.advantages(batch, each, 1) for each in (exact, noisy, drowned, ProcessRewards())]
     assert [each.metrics["rm/noise_share"] for each in (exact, noisy, drowned)] == pytest.approx([0, 0.25, 1], abs=1e-3)
@@ -163,8 +170,13 @@ def test_what_needs_an_accuracy_asks_for_it(toy, tmp_path, setting, reader):
 
 def test_a_failed_grading_does_not_beat_negative_scores():
     grades = [Grade(-3.0, None, "graded"), Grade(-2.0, None, "graded"), Grade.of(0.0, 0.0, "error", error="oops")]
-    assert Outcome(grades, [1] * 3, [False] * 3).scores == [-3, -2, -3]
-    assert Filter(AlgorithmConfig(filter="mixed"))(Outcome(grades[::2], [1] * 2, [False] * 2)) != "passed"
+    assert Group(0, None, grades=grades, lengths=[1] * 3, truncated=[False] * 3).scores == [-3, -2, -3]
+    assert (
+        Filter(AlgorithmConfig(filter="mixed"))(
+            Group(0, None, grades=grades[::2], lengths=[1] * 2, truncated=[False] * 2)
+        )
+        != "passed"
+    )
 
 
 def data(folder, **files):
@@ -234,7 +246,7 @@ def test_the_default_weight_of_a_token_that_the_trainer_finds_three_times_as_lik
     gap = EngineGap.of(load_config(toy, settings).rollout, engine, dtype)
     monkeypatch.setattr(EngineGap, "of", lambda *_: gap)
     with trainer_of(toy, "algorithm.name=grpo", *(each for each in settings if each.startswith("actor"))) as trainer:
-        batch = trainer.source.begin_step(1, 0).batch
+        batch = first_rollout(trainer).batch
         batch = replace(batch, rollout_log_probs=batch.rollout_log_probs - torch.tensor(3).log())
         metrics = trainer.policy.update(batch, torch.ones(len(batch.tokens)), 0.0)
     assert metrics["actor/loss"] == pytest.approx(-weight, rel=1e-4)

@@ -8,6 +8,7 @@ from prime_megatron.errors import UserError
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.rl import open_trainer
 from tests.jobs import train
+from tests.rollouts import first_rollout
 from tests.toy import make_toy, train_toy
 from tests.trainer.test_model_kinds import assert_near_run
 from tests.trainer.test_turns import TURNS
@@ -30,7 +31,7 @@ def toy(tmp_path_factory):
 @pytest.mark.parametrize(("setting", "left_out"), [(SKIP, {0, 1, 5}), ("run.seed=0", set())])
 def test_only_rows_with_a_gradient_get_a_backward_pass(toy, setting, left_out):
     with open_trainer(Context(load_config(str(toy), ["algorithm.name=grpo", setting]))) as trainer:
-        batch, tokens = trainer.source.begin_step(1, 0).batch, []
+        batch, tokens = first_rollout(trainer).batch, []
         advantages = torch.ones(len(batch.tokens))
         for row in (0, 1, 5):
             batch.rows(advantages)[row].zero_()

@@ -1,6 +1,9 @@
 """Refuses an RL run in which a source of reward could never reach the policy."""
 
 from prime_megatron.config import Config
+from prime_megatron.config.sources import create_sources
+from prime_megatron.credit.implicit import Implicit
+from prime_megatron.credit.source import RewardSource
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.errors import UserError
 from prime_megatron.recipes import Dapo, Distill, Prime, Pure
@@ -13,10 +16,23 @@ def check_answers(config: Config, train: Dataset) -> None:
     recipe, why = config.recipe, f"{config.algorithm.title} learns from outcomes"
     if config.reward.function:
         return
+    if config.algorithm.advantage == "none":
+        sources = create_sources(config)
+        if learners := [
+            each for each in sources if isinstance(each.source, RewardSource) and each.source.needs_accuracy
+        ]:
+            train.require_answers(f"credit.{learners[0].name} learns from outcomes")
+        return
+    if config.credit:
+        why += " unless algorithm.advantage is none"
     if isinstance(recipe, Pure | Distill):
         if not config.algorithm.verifiable_reward_coef:
             return
-        why += " unless algorithm.verifiable_reward_coef is 0"
+        why += (
+            " or algorithm.verifiable_reward_coef is 0"
+            if config.credit
+            else " unless algorithm.verifiable_reward_coef is 0"
+        )
     elif "algorithm.name" in config.own_code and recipe.reward_model in ("step", "teacher"):
         return  # it may learn from that model alone
     if unread := files_without_answer_column(train):
@@ -43,8 +59,8 @@ def files_without_answer_column(dataset: Dataset) -> list[str]:
 
 def check_process_rewards_are_read(config: Config) -> None:
     """Refuse a run that would train or load a reward model for nothing."""
-    algorithm, settings, kind = config.algorithm, config.reward_model, config.reward_model_kind
-    if not kind:
+    algorithm, settings, source = config.algorithm, config.reward_model, config.recipe.source()
+    if not source:
         return
     if "algorithm.advantage" in config.own_code:
         function = load_hook("algorithm.advantage", str(algorithm.advantage))
@@ -56,10 +72,10 @@ def check_process_rewards_are_read(config: Config) -> None:
             f"{algorithm.title} computes process rewards, but {function.label} does not take `process_rewards`, so "
             f"they would never be read. Add that argument. {instead}"
         )
-    if getattr(function.function, "__func__", None) is Prime.advantages and not algorithm.reward_dpo_coef:
+    if getattr(function.function, "__func__", None) is Prime.group_advantages and not algorithm.reward_dpo_coef:
         raise UserError(f"algorithm.reward_dpo_coef is 0, so the reward model's rewards would never be read. {instead}")
     is_the_reference = (settings.path or config.model.path) == (settings.ref_path or config.model.path)
-    if kind == "implicit" and settings.update == "none" and is_the_reference:
+    if isinstance(source, Implicit) and settings.update == "none" and is_the_reference:
         raise UserError(
             "reward_model.update is none, and the reward model is its own reference, so its rewards would stay 0. "
             f"Name a trained one in reward_model.path. {instead}"

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prime_megatron.config import Config
+from prime_megatron.config.sources import model_roles
+from prime_megatron.credit.roles import Role
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.mix import Mix
 from prime_megatron.data.stream import PromptStream
@@ -15,7 +17,7 @@ from prime_megatron.models.hub import fetch_model, fingerprint
 from prime_megatron.rewards.grading import Grader
 from prime_megatron.runs.checkpoints import Checkpoints
 from prime_megatron.trainer.inputs.identity import Identity
-from prime_megatron.trainer.inputs.models import fetch_checked_model, with_prm_format
+from prime_megatron.trainer.inputs.models import fetch_command_model, fetch_role_model, with_prm_formats
 from prime_megatron.trainer.inputs.reward_sources import (
     check_answers,
     check_process_rewards_are_read,
@@ -25,13 +27,14 @@ from prime_megatron.trainer.inputs.reward_sources import (
 
 @dataclass(frozen=True)
 class Inputs:
-    """Of `train`."""
+    """What `train` reads and checks before it loads a model."""
 
     config: Config
-    """With the PRM's own format, where the user has set none."""
+    """The run's config, with the PRM's own format where the user has set none."""
     warnings: list[str]
+    roles: list[Role]
     folders: dict[str, Path]
-    """Of the models, by config key."""
+    """The folder of each role's first weights, by the role's name."""
     tokenizer: Tokenizer
     train: PromptStream
     validation: PromptStream | None
@@ -57,29 +60,29 @@ class Inputs:
         held_out = validation_stream(validation, tokenizer, config, notes) if validation else None
         notes += [f"Validation: {note}" for note in (held_out.notes() if held_out else ())]
 
-        folders = {key: fetch_checked_model(config, "train", key) for key in config.model_paths}
-        fingerprints = {key: fingerprint(fetch_model(name)) for key, name in config.model_paths.items()}
+        roles = model_roles(config)
+        folders = {role.name: fetch_role_model(role) for role in roles}
+        paths = {role.path_key: role.path for role in roles}
+        fingerprints = {key: fingerprint(fetch_model(path)) for key, path in paths.items()}
         has_code = train.has_code or bool(validation and validation.has_code)
         fingerprints["data.train_files"] = train.fingerprint
         identity = Identity("train", fingerprints, earlier_data=train.earlier_fingerprints)
-        warnings: list[str] = []
-        if config.reward_model_kind == "step":
-            config, warnings = with_prm_format(config, folders["reward_model.path"])
+        config, warnings = with_prm_formats(config, roles, folders)
         if validation and not config.reward.function:
             warnings += [
                 f"{name} has no column that is recognised as the answer, so it counts in no held-out figure. Name that "
                 "column in data.columns.answer."
                 for name in files_without_answer_column(validation)
             ]
-        return cls(config, warnings, folders, tokenizer, stream, held_out, has_code, notes, identity)
+        return cls(config, warnings, roles, folders, tokenizer, stream, held_out, has_code, notes, identity)
 
 
 @dataclass(frozen=True)
 class EvalInputs:
-    """Of `eval`."""
+    """What `eval` reads and checks before it loads the model."""
 
     folder: Path
-    """A model's, or the `files` of one in a checkpoint."""
+    """The model's folder, or the `files` folder of a model in a checkpoint."""
     tokenizer: Tokenizer
     prompts: PromptStream
     has_code: bool
@@ -92,11 +95,11 @@ class EvalInputs:
         notes = dataset.notes()
         prompts = validation_stream(dataset, tokenizer, config, notes)
         notes += prompts.notes()
-        return cls(fetch_checked_model(config, "eval", "model.path"), tokenizer, prompts, dataset.has_code, notes)
+        return cls(fetch_command_model(config, "eval"), tokenizer, prompts, dataset.has_code, notes)
 
 
 def validation_stream(dataset: Dataset, tokenizer: Tokenizer, config: Config, notes: list[str]) -> PromptStream:
-    """In file order, unless only a sample is used."""
+    """Return the validation prompts in file order, or shuffled if only a sample of them is used."""
     if (config.eval.max_prompts or math.inf) < (sources := len(dataset.rows_by_source)):
         notes.append(f"eval.max_prompts={config.eval.max_prompts} leaves out some of the {sources} validation sources.")
     seed = 0 if config.eval.max_prompts and config.eval.max_prompts < len(dataset) else None
