@@ -26,6 +26,7 @@ import torch
 from benchmarks import log_probs
 from prime_megatron.backend.packing import Budget
 from prime_megatron.config import Config
+from prime_megatron.config.sources import model_roles
 from prime_megatron.data.batch import Batch
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.distributed.world import join_world, leave_world
@@ -97,7 +98,10 @@ class Benchmark:
             config = self.config(f"model.recompute_activations={recompute}")
             context = Context(config)
             scoring = Scoring(context.runtime, context.offloader, Budget(config.actor.max_tokens_per_micro_batch), 1.0)
-            policy = PolicyWorker(self.model, scoring, config.actor, config.algorithm, config.data.max_response_length)
+            role = model_roles(config)[0]
+            policy = PolicyWorker(
+                role, self.model, scoring, config.actor, config.algorithm, config.data.max_response_length
+            )
             for name, workload in workloads.items():
                 batch = random_batch(workload, policy.model.architecture.vocab_size)
                 update = partial(policy.update, batch, torch.randn(len(batch.tokens)), lr=1e-6)

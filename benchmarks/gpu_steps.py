@@ -15,8 +15,7 @@ from benchmarks.gpu import MODELS, Workload, mfu, peak_memory, reset_memory
 from prime_megatron.config import Config
 from prime_megatron.distributed.world import device_bytes, join_world
 from prime_megatron.errors import RunError
-from prime_megatron.models.architecture import Architecture
-from prime_megatron.plan.job import Device, Job, PlannedModel
+from prime_megatron.plan.job import Device, Job
 from prime_megatron.plan.memory import shortfall
 from prime_megatron.plan.work import pass_flops
 from prime_megatron.rollout.engines import choose_engine
@@ -83,10 +82,8 @@ class Case:
 
     def _flops(self, config: Config) -> float:
         """Two updates, and three forward passes: generation, the reference and the reward model. No recomputation."""
-        job = Job(config, (), 1, Device("GPU", 0), "bfloat16", "embedded").changed(
-            {"model.recompute_activations": False}
-        )
-        model = PlannedModel("policy", Architecture.from_config(self.model), True, lora_rank=config.lora.rank)
+        job = Job.create(config, 1, Device("GPU", 0), "bfloat16", "embedded")
+        job, model = job.changed({"model.recompute_activations": False}), job.models[0]
         forward, update = (
             pass_flops(job, model, self.workload.tokens, self.workload.pairs, each) for each in (False, True)
         )

@@ -3,7 +3,8 @@
     python -m benchmarks.memory
 
 On a GPU the measure is `torch.cuda.max_memory_allocated`, on one rank. On a CPU (Linux with glibc) it is the peak
-resident set above the idle process, on one and two ranks. Exits with 1 when a run's peak is more than 20% off.
+resident set above the idle process, on two ranks: a single rank keeps freed memory for reuse, which the plan does not
+model. Exits with 1 when a run's peak is more than 20% off.
 """
 
 import argparse
@@ -24,18 +25,18 @@ import torch
 
 from benchmarks.gpu import MODELS as GPU_MODELS
 from prime_megatron.config import Config
+from prime_megatron.config.residency import Phase
 from prime_megatron.distributed.world import gather, join_world, leave_world
 from prime_megatron.models.files import dtype_name
 from prime_megatron.plan.job import Device, Job
 from prime_megatron.plan.memory import NAMES, peak_bytes, peaks
 from prime_megatron.rewards.grading import Grader
-from prime_megatron.settings.residency import ModelName, Phase
 from prime_megatron.testing.random_model import model_config, small_config, write_random_model
 from prime_megatron.testing.random_task import write_task
 from prime_megatron.trainer.context import Context
-from prime_megatron.trainer.generation import ColocatedGeneration, start_sampler
 from prime_megatron.trainer.inputs.rl import Inputs, open_grader
 from prime_megatron.trainer.rl import RlTrainer
+from prime_megatron.trainer.rollout_setup import colocated_generation
 from prime_megatron.workers.offloader import Offloader
 
 TOLERANCE = 0.2
@@ -81,7 +82,6 @@ GPU_CASES = {
     ]
 }
 CPU_CASES = {
-    1: ["7M prime", "17M grpo", "32M grpo", "17M grpo recompute", "110M grpo", "110M prime lora", "60M-experts grpo"],
     2: [
         "7M prime tensor=2",
         "17M grpo tensor=2",
@@ -114,7 +114,7 @@ class MeteredOffloader(Offloader):
         self._idle = restart_peak()
 
     @contextmanager
-    def phase(self, phase: Phase, at_work: ModelName | None = None) -> Iterator[None]:
+    def phase(self, phase: Phase, at_work: str | None = None) -> Iterator[None]:
         with super().phase(phase, at_work), self.measuring(phase):
             yield
 
@@ -166,8 +166,7 @@ def measure(config: Config, grader: Grader) -> tuple[dict[str, int], Job]:
     context = Context(config)
     context.offloader = offloader = MeteredOffloader(config)
     with offloader.measuring("loading"):
-        sampler = start_sampler(inputs, config, grader, context.heartbeat, context.stop_requested)
-        trainer = RlTrainer(context, inputs, partial(ColocatedGeneration, context, inputs, sampler))
+        trainer = RlTrainer(context, inputs, colocated_generation(context, inputs, grader))
     for step in range(1, STEPS + 1):
         trainer.step(step, 0, STEPS)
     mesh, dtype = context.runtime.mesh, dtype_name(context.runtime.dtype)
@@ -182,8 +181,6 @@ def compare(folder: Path, cases: list[str]) -> bool:
     with open_grader(warm_up := configure(folder, "warm-up prime"), needs_code=False) as grader:
         measure(warm_up, grader)  # loads the libraries' code
         for case in cases:
-            if not ON_GPU:  # Numba may have to compile for this shape of heads
-                measure(configure(folder, f"{case.split()[0]}-heads grpo"), grader)
             measured, job = measure(configure(folder, case), grader)
             planned: dict[str, int] = {phase: usage.total for phase, usage in peaks(job).items()}
             pairs = [(planned.get(phase), measured.get(phase)) for phase in NAMES]
@@ -211,9 +208,6 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         for shape in {"warm-up", *(case.split()[0] for each in cases.values() for case in each)}:
             write_random_model(Path(name) / shape, SHAPES[shape], device="cuda" if ON_GPU else "cpu")
-            if not ON_GPU:
-                heads = {key: SHAPES[shape][key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")}
-                write_random_model(Path(name) / f"{shape}-heads", SHAPES["warm-up"] | heads)
         for shape in {case.split()[0] for each in cases.values() for case in each if "prm" in case}:
             write_random_model(Path(name) / f"{shape}-prm", SHAPES[shape], head="classifier")
         print(f"MiB, planned / measured, on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}\n")

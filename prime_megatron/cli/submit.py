@@ -14,6 +14,7 @@ from prime_megatron.cli.preflight import config_for
 from prime_megatron.config import Config, dump_config
 from prime_megatron.config.commands import stated_key_warnings
 from prime_megatron.config.loading import CONFIG_HEADER, stated_keys
+from prime_megatron.config.sources import model_roles
 from prime_megatron.errors import UserError
 from prime_megatron.support.resources import cache_root, resource_folder
 from prime_megatron.support.text import printable
@@ -153,7 +154,7 @@ def _input_folders(config: Config) -> Iterator[Path]:
         config.run.start_from,
     ]
     code += [str(each) for each in others if each]
-    for name in [*config.model_paths.values(), *config.data.train_files, *config.data.val_files, *code]:
+    for name in [*(role.path for role in model_roles(config)), *config.data.train_files, *config.data.val_files, *code]:
         path = Path(name).expanduser().absolute()
         for form in (path, path.resolve()):
             folder = next(place for place in (form, *form.parents) if place.is_dir())

@@ -3,8 +3,8 @@
 from functools import partial
 
 from prime_megatron.config import Config
+from prime_megatron.distributed.channel import RolloutChannel
 from prime_megatron.distributed.heartbeat import Heartbeat
-from prime_megatron.distributed.roles import Link
 from prime_megatron.distributed.world import choose_dtype, join_world
 from prime_megatron.doctor import folders, grading, machine, network, sizing, training
 from prime_megatron.doctor.examination import Examination
@@ -32,10 +32,10 @@ def doctor(config: Config | None, heartbeat: Heartbeat) -> None:
     check_together("all-reduce in a node", partial(network.within_nodes, device, gather))
     check_together("all-reduce between nodes", partial(network.between_nodes, device, gather))
 
-    link = Link(config.rollout.ranks) if config and config.rollout.ranks else None
-    if config and link:
-        if link.generates:  # from here on, a failure of theirs ends the job with its own message
-            training.serve_steps(config, link, heartbeat)
+    channel = RolloutChannel(config.rollout.ranks) if config and config.rollout.ranks else None
+    if config and channel:
+        if channel.generates:  # from here on, a failure of theirs ends the job with its own message
+            training.serve_steps(config, channel, heartbeat)
             return
         examination.connect()
 
@@ -57,6 +57,8 @@ def doctor(config: Config | None, heartbeat: Heartbeat) -> None:
         check_together("PRIME steps with experts", partial(training.steps, "prime", [*settings, *embedded], heartbeat))
     name = f"{config.algorithm.title if config else 'PRIME'} steps with vLLM"
     check_together(name, partial(training.steps_with_vllm, config, fused.overrides, device, heartbeat))
-    if config and link:
-        check_together("rollout ranks", partial(training.steps_with_link, config, link, fused.overrides, heartbeat))
+    if config and channel:
+        check_together(
+            "rollout ranks", partial(training.steps_with_rollout_ranks, config, channel, fused.overrides, heartbeat)
+        )
     examination.conclude(list(machine.PACKAGES))

@@ -34,13 +34,13 @@ class Examination:
         self.connect()
 
     def connect(self) -> None:
-        """To the ranks of the default process group, again whenever that has changed."""
+        """Connect to the ranks of the default process group. Call it again whenever that has changed."""
         self.ranks = dist.get_world_size()
         # Apart from the groups that checks use, so that a verdict can never be taken for a part of a check.
         self._verdicts, self._objects = (dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT) for _ in range(2))
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, for the checks' own use."""
+        """Return every rank's value, over a group that only the checks use."""
         return self._gather(value, self._objects)
 
     def check(self, name: str, function: Callable[[], Finding]) -> bool:

@@ -16,7 +16,7 @@ from prime_megatron.settings.parallel import ParallelConfig
 if TYPE_CHECKING:
     from prime_megatron.backend.gpt import Runtime
 
-_KERNELS = ("attention", "products", "log_probs", "step_weights", "elementwise", "experts")
+_KERNELS = ("attention", "log_probs", "step_weights", "elementwise", "experts")
 # These are never chosen by `auto`, but a config may name them.
 _OPTIONAL = (("log_probs", "transformer_engine"), ("step_weights", "transformer_engine"))
 

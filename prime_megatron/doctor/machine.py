@@ -26,7 +26,7 @@ PACKAGES = {
 
 
 def package(name: str, gather: Gather) -> Finding:
-    """Its version, which has to be the same on every rank. Whether it works is for the later checks to find."""
+    """Check that a package has the same version on every rank. Whether it works is for the later checks to find."""
     versions = gather(_version(name))
     if len(set(versions)) > 1:
         found = (f"{version or 'none'} on rank {versions.index(version)}" for version in dict.fromkeys(versions))

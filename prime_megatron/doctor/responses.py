@@ -19,7 +19,7 @@ _RESPONSES = 2
 def paused_response_faults(
     trainer: "RlTrainer", engine: Engine, prompt_length: int, gap_limit: float, replays: bool
 ) -> list[str]:
-    """With `replays`, the engine has to report every token's experts, and the trainer has to follow them."""
+    """List the faults that a pause shows. With `replays`, the engine must report experts that the trainer follows."""
     from prime_megatron.backend.packing import Sequences
 
     policy, config = trainer.policy, trainer.config
@@ -68,7 +68,7 @@ def paused_response_faults(
 
 
 def _generate_with_a_pause(trainer: "RlTrainer", engine: Engine, request: Request) -> list[tuple[Response, Response]]:
-    """Each response at the pause, and at its end. The engine sleeps in between, as it does between two steps."""
+    """Return each response at the pause and at its end. The engine sleeps in between, as between two steps."""
 
     def wake() -> None:
         with trainer.context.offloader.phase("sync", "policy"):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def attention(config: Config | None, runtime: "Runtime") -> Finding:
-    """Without a config, for the model and the lengths of `pure_7b`."""
+    """Find the attention backend that TransformerEngine takes for the config's model, or else for `pure_7b`'s."""
     from prime_megatron.backend.startup import check_attention
     from prime_megatron.backend.te_attention import UNFUSED
 

@@ -1,5 +1,6 @@
 """A few real training steps on a tiny random model."""
 
+import json
 import math
 import tempfile
 from collections.abc import Iterator
@@ -11,10 +12,12 @@ import torch
 import torch.distributed as dist
 
 from prime_megatron.config import Config, load_config
+from prime_megatron.config.sources import model_roles
+from prime_megatron.distributed.channel import RolloutChannel
 from prime_megatron.distributed.heartbeat import Heartbeat
-from prime_megatron.distributed.roles import Link
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import gather
+from prime_megatron.doctor import stand_in
 from prime_megatron.doctor.examination import Finding
 from prime_megatron.doctor.responses import paused_response_faults
 from prime_megatron.errors import RunError, UserError
@@ -47,20 +50,23 @@ _EXPERTS, _EXPERTS_PER_TOKEN = 8, 4
 
 
 def has_experts(config: Config) -> bool:
-    """A model that cannot be read fails another check."""
+    """Return whether any of the config's models has experts. One that cannot be read fails another check."""
     with suppress(UserError):
-        return any(Architecture.from_config(model_config(name)).experts for name in config.model_paths.values())
+        return any(Architecture.from_config(model_config(role.path)).experts for role in model_roles(config))
     return config.parallel.expert > 1
 
 
 def runs(config: Config | None, ranks: int) -> dict[str, list[str]]:
-    """Overrides by algorithm. Without a config, the three use data, tensor and pipeline parallelism between them."""
+    """Return the overrides for each algorithm to try. Without a config, three share the kinds of parallelism."""
     if config:
         sections = {"parallel": None, "lora": None, "offload": None, "kernels": None, "reward_model": {"parallel"}}
         sections["model"] = {"dtype", "recompute_activations"}
         if has_experts(config):  # with this key set, the task's models have experts
             sections["rollout"] = {"router_replay"}
-        return {config.algorithm.name: [_override(config, name, keys) for name, keys in sections.items()]}
+        overrides = [_override(config, name, keys) for name, keys in sections.items()]
+        if config.credit:
+            overrides.append(f"credit={json.dumps(stand_in.stand_ins(config))}")
+        return {config.algorithm.name: overrides}
     two = 2 if ranks % 2 == 0 else 1
     # With every model offloaded while it is idle.
     offloaded = ["offload.optimizer=true", "offload.policy=true", "model.recompute_activations=true"]
@@ -77,7 +83,7 @@ def expert_run(ranks: int) -> list[str]:
 
 
 def steps_with_vllm(config: Config | None, overrides: list[str], device: torch.device, heartbeat: Heartbeat) -> Finding:
-    """vLLM starts once in a process. Without a config it is split over two ranks, where there are two."""
+    """Train through vLLM, which can start once in a process. Without a config it is split over two ranks, if it can."""
     if choose_engine(config.rollout.engine if config else "auto", device) != "vllm":
         return Finding("skipped", "the embedded engine generates here")
     ranks = dist.get_world_size()
@@ -89,32 +95,34 @@ def steps_with_vllm(config: Config | None, overrides: list[str], device: torch.d
     return steps(algorithm, [*layout, *engine, *overrides, "rollout.engine=vllm"], heartbeat)
 
 
-def steps_with_link(config: Config, link: Link, overrides: list[str], heartbeat: Heartbeat) -> Finding:
-    from prime_megatron.trainer.rollout_ranks import dismiss
+def steps_with_rollout_ranks(
+    config: Config, channel: RolloutChannel, overrides: list[str], heartbeat: Heartbeat
+) -> Finding:
+    from prime_megatron.rollout.remote import dismiss
 
-    finding = steps(config.algorithm.name, [*_linked_overrides(config), *overrides], heartbeat, link)
-    dismiss(link)
+    finding = steps(config.algorithm.name, [*_rollout_rank_overrides(config), *overrides], heartbeat, channel)
+    dismiss(channel)
     return finding
 
 
-def serve_steps(config: Config, link: Link, heartbeat: Heartbeat) -> None:
-    """The rollout ranks' side of `steps_with_link`."""
+def serve_steps(config: Config, channel: RolloutChannel, heartbeat: Heartbeat) -> None:
+    """The rollout ranks' side of `steps_with_rollout_ranks`."""
     from prime_megatron.trainer.inputs.rl import Inputs
-    from prime_megatron.trainer.rollout_ranks import serve
+    from prime_megatron.trainer.rollout_setup import serve_rollouts
 
-    with _task(config.algorithm.name, _linked_overrides(config), link.size) as task:
-        serve(Inputs.load(task), link, Supervision(heartbeat))
+    with _task(config.algorithm.name, _rollout_rank_overrides(config), channel.size) as task:
+        serve_rollouts(Inputs.load(task), channel, Supervision(heartbeat))
 
 
-def steps(algorithm: str, overrides: list[str], heartbeat: Heartbeat, link: Link | None = None) -> Finding:
+def steps(algorithm: str, overrides: list[str], heartbeat: Heartbeat, channel: RolloutChannel | None = None) -> Finding:
+    from prime_megatron.rollout.colocated import ColocatedGeneration
     from prime_megatron.trainer.context import Context
-    from prime_megatron.trainer.generation import ColocatedGeneration
     from prime_megatron.trainer.rl import open_trainer
     from prime_megatron.workers.engine_gap import EngineGap
 
     with (
-        _task(algorithm, overrides, link.size if link else dist.get_world_size()) as config,
-        open_trainer(Context(_without_gap_limit(config), heartbeat), link=link) as trainer,
+        _task(algorithm, overrides, channel.size if channel else dist.get_world_size()) as config,
+        open_trainer(Context(_without_gap_limit(config), heartbeat), channel=channel) as trainer,
     ):
         runtime = trainer.context.runtime
         records, position, sums = [], 0, [_checksum(trainer)]
@@ -136,8 +144,10 @@ def steps(algorithm: str, overrides: list[str], heartbeat: Heartbeat, link: Link
     replicas = gather(sums)
     gap = max(record["rollout/logprob_gap"] for record in records)
     apart = f"after an update, the engine's log-probs are {gap:.2g} from the trainer's (limit {limit:g})"
+    source_norms = [value for r in records for key, value in r.items() if key.endswith(stand_in.GRAD_NORM_SUFFIX)]
     faults = {
         "an update was not finite": any(r["actor/skipped_updates"] or r.get("rm/skipped_updates") for r in records),
+        "a source's model got no gradient, or one that is not finite": not all(0 < x < math.inf for x in source_norms),
         "an update left the policy as it was": len(set(sums)) < len(sums),
         "the ranks' copies of the policy have drifted apart": any(other != sums for other in replicas),
         apart + (_vllm_advice(config.rollout) if with_vllm else ""): not gap <= limit,
@@ -147,20 +157,22 @@ def steps(algorithm: str, overrides: list[str], heartbeat: Heartbeat, link: Link
     if found := [fault for fault, present in faults.items() if present] + engine_faults:
         raise RunError("; ".join(found))
     engines = f", {engine.replicas} engine(s)" if isinstance(engine, VllmEngine) else ""
-    engines += f", {config.rollout.ranks} generating" if link else ""
+    engines += f", {config.rollout.ranks} generating" if channel else ""
     also = (", a pause" if engine else "") + (", router replay" if replays else "")
+    if source_models := [role.name for role in model_roles(config) if "." in role.name]:
+        also += f", stand-ins for {', '.join(source_models)}"
     return Finding(
         "ok", f"{_STEPS} steps{also} on {runtime.mesh.describe()}{engines}; log-prob gap {gap:.1e} (limit {limit:g})"
     )
 
 
 def _without_gap_limit(config: Config) -> Config:
-    """The trainer would stop at the first gap, before the checks that can name its cause."""
+    """Turn off the trainer's own check of the log-prob gap, which would stop it before the cause can be found."""
     return config.model_copy(update={"kernels": config.kernels.model_copy(update={"max_logprob_gap": math.inf})})
 
 
 def _vllm_advice(rollout: RolloutConfig) -> str:
-    """A fault of the custom all-reduce inside a CUDA graph shows only in the log-probs."""
+    """Name the settings to try after a log-prob gap, which is all that a fault inside a CUDA graph shows."""
     suspects = {
         "rollout.custom_all_reduce=false": rollout.custom_all_reduce and rollout.tensor_parallel > 1,
         "rollout.kv_cache_dtype=auto": rollout.kv_cache_dtype != "auto",
@@ -173,12 +185,13 @@ def _vllm_advice(rollout: RolloutConfig) -> str:
 
 @contextmanager
 def _task(algorithm: str, overrides: list[str], ranks: int) -> Iterator[Config]:
-    """Each rank writes the same models and prompts for itself."""
+    """Write tiny models and prompts, and yield the config that trains on them. Each rank writes its own, all alike."""
     from prime_megatron.testing.random_task import write_task
 
     with tempfile.TemporaryDirectory() as scratch:
         folder, config = Path(scratch), load_config("quickstart", overrides)
-        layouts = config.parallel, config.layout_of("reward_model.path")[0]
+        roles = model_roles(config)
+        layouts = [config.reward_model.parallel or config.parallel, *(role.layout for role in roles)]
         shape = small_config(
             "qwen3_moe" if "router_replay" in config.rollout.model_fields_set else "qwen3",
             tensor=math.lcm(2, config.rollout.tensor_parallel, *(each.tensor * each.context for each in layouts)),
@@ -195,7 +208,10 @@ def _task(algorithm: str, overrides: list[str], ranks: int) -> Iterator[Config]:
         if (kind := find_recipe(algorithm).reward_model) in ("step", "teacher"):
             scorer = write_random_model(folder / "scorer", shape, head="classifier" if kind == "step" else "language")
             settings.append(f"reward_model.path={scorer}")
-        model = write_random_model(folder / "policy", shape)
+        settings += [f"credit.{name}.folder={json.dumps(scratch)}" for name in config.credit]
+        if any(role.head == "step" for role in roles):
+            write_random_model(folder / stand_in.STEP_FOLDER, shape, head="classifier")
+        model = write_random_model(folder / stand_in.LANGUAGE_FOLDER, shape)
         # Blocks that all prompts share are in vLLM's prefix cache when the weights change.
         shared = 2 * _cache_block_tokens(config)
         length = shared + _OWN_PROMPT_TOKENS
@@ -207,14 +223,14 @@ def _cache_block_tokens(config: Config) -> int:
     return max(chosen, _CACHE_BLOCK_TOKENS) if isinstance(chosen, int) else _CACHE_BLOCK_TOKENS
 
 
-def _linked_overrides(config: Config) -> list[str]:
-    """Without staleness, so that the second step's log-probs show whether the new weights arrived."""
+def _rollout_rank_overrides(config: Config) -> list[str]:
+    """Return the overrides for rollout ranks. Without staleness, step 2 shows whether the new weights arrived."""
     roles = _override(config, "rollout", {"engine", "ranks"})
     return [*runs(config, 0)[config.algorithm.name], *_engine_overrides(config), roles]
 
 
 def _engine_overrides(config: Config) -> list[str]:
-    """With the config's importance weights, which correct for its engine."""
+    """Return the config's settings of its engine, with the importance weights that correct for it."""
     return [_override(config, "rollout", _ENGINE_KEYS), _override(config, "actor", {"tis_imp_ratio_cap"})]
 
 

@@ -4,13 +4,12 @@ import sys
 from typing import TYPE_CHECKING
 
 from prime_megatron.config import Config
+from prime_megatron.config.sources import model_roles
 from prime_megatron.config.unused import unused_key_warnings
 from prime_megatron.errors import UserError
-from prime_megatron.models.architecture import Architecture
 from prime_megatron.plan.assumptions import Assumptions
-from prime_megatron.plan.job import Device, Job, gpu_named
+from prime_megatron.plan.job import Device, Job, PlannedModel, gpu_named
 from prime_megatron.plan.memory import shortfall
-from prime_megatron.plan.shapes import model_config
 from prime_megatron.plan.wording import advice, describe
 from prime_megatron.support.text import printable
 
@@ -23,7 +22,7 @@ MAX_GPUS = 1 << 16
 
 
 def print_plan(config: Config, gpus: int | None, gpu: str, assumed: Assumptions) -> None:
-    """`gpu` is a card's name, or its memory in GiB. `auto` means bfloat16, TransformerEngine and vLLM."""
+    """Print the plan for a card's name or its memory in GiB. `auto` means bfloat16, TransformerEngine and vLLM."""
     job = _gpu_job(config, gpus or config.cluster.nodes * config.cluster.gpus_per_node, gpu)
     print(printable("\n".join(describe(job, assumed))))
     for warning in [
@@ -34,19 +33,23 @@ def print_plan(config: Config, gpus: int | None, gpu: str, assumed: Assumptions)
 
 
 def context_warnings(config: Config) -> list[str]:
-    if config.reward_model_kind != "step":
-        return []
-    shape = Architecture.from_config(model_config(str(config.reward_model.path)))
-    if (length := shape.usable_length(config.reward_model.max_length)) >= config.max_length:
-        return []
-    return [
-        f"The PRM's context is {length:,} tokens, and a prompt with its response has up to {config.max_length:,}. "
-        "Later steps are read in windows: the question, and the steps just before them."
-    ]
+    """Warn of each step PRM whose context is shorter than the longest responses."""
+    warnings = []
+    for role in model_roles(config):
+        if role.reading is None:
+            continue
+        length = PlannedModel.of(role).architecture.usable_length(role.reading.max_length)
+        if length < config.max_length:
+            whose = "The PRM's context" if role.name == "reward_model" else f"The context of the PRM {role.name}"
+            warnings.append(
+                f"{whose} is {length:,} tokens, and a prompt with its response has up to {config.max_length:,}. "
+                "Later steps are read in windows: the question, and the steps just before them."
+            )
+    return warnings
 
 
 def memory_problem(config: Config, ranks: int, gpu: str) -> str | None:
-    """What `plan` says of a job that does not fit."""
+    """Return what `plan` says of a job that does not fit, or None if it fits."""
     job = _gpu_job(config, ranks, gpu)
     problem = shortfall(job)
     return problem and "\n".join([f"This job does not fit {ranks} × {job.device.name}: {problem}.", *advice(job)])
@@ -78,7 +81,7 @@ def memory_warning(
     engine: str,
     kernels: "Kernels | None" = None,
 ) -> str | None:
-    """None when the run should fit. `device_bytes` is one GPU's memory, or one rank's share of the host's."""
+    """Warn of a run that may not fit. `device_bytes` is one GPU's memory, or one rank's share of the host's."""
     job = Job.create(config, ranks, Device("GPU" if on_gpu else "CPU", device_bytes, on_gpu), dtype, engine)
     job = job.with_kernels(kernels) if kernels else job
     problem = job.layout_problem() or shortfall(job)

@@ -32,10 +32,10 @@ class Pass:
         in_flight = min(pack * (pipeline - self.stage), math.ceil(self._rank_tokens / self._layout.context))
         saved = shape.layers_per_stage(pipeline)[self.stage] * kept_by_layer
         table = shape.padded_vocab_size(self._layout.tensor) // self._layout.tensor * self._hidden
-        logits = pack * table // shape.hidden_size
-        table *= not self.model.lora_rank  # from here on, its gradient
-        from_head = 0 if self._adds_to_buffer else table
-        from_embedding = from_head if self._layout.tensor == 1 else table
+        has_logits = self.model.head == "language"
+        logits = pack * table // shape.hidden_size if has_logits else 0
+        from_embedding = 0 if self.model.lora_rank else table  # the table's gradient, before it is added to the buffer
+        from_head = from_embedding if has_logits else 0
         # A CPU makes a float32 copy of a 16-bit gradient to add it to the buffer.
         adding = 1 if job.device.is_gpu or job.itemsize == 4 else 3
         tied_here = shape.tied_embeddings and pipeline == 1  # the head's gradient then waits for the embedding's
@@ -55,11 +55,11 @@ class Pass:
 
     @property
     def pack_tokens(self) -> int:
-        """A sequence is never split, so one that is longer than the budget is a pack of its own."""
+        """The tokens of the largest pack. A sequence that is longer than the budget is a pack of its own."""
         config = self.job.config
         budget = config.actor.max_tokens_per_micro_batch
-        if self.model.head != "language":
-            rows, tokens = config.reward_model.micro_batch_size, config.reward_model.max_tokens_per_micro_batch
+        if reading := self.job.reading(self.model):
+            rows, tokens = reading.micro_batch_size, reading.max_tokens_per_micro_batch
             budget = rows * self._length if rows else tokens or budget
         return min(max(budget, self._length), self._rank_tokens)
 
@@ -72,25 +72,19 @@ class Pass:
         return math.ceil(self.pack_tokens / self._layout.context)
 
     @property
-    def _adds_to_buffer(self) -> bool:
-        """Whether products add a weight's gradient to the buffer without making it first."""
-        return self.job.config.kernels.products == "avx512"
-
-    @property
     def _weight_gradient(self) -> int:
-        """Of the largest fused weight, before it is added to the buffer."""
+        """The bytes of the largest fused weight's gradient, before it is added to the buffer."""
         shape, layout = self.model.architecture, self._layout
         whole = 2 * shape.mlp_size * shape.hidden_size * max(shape.experts, 1) * self.job.itemsize
         ranks = layout.expert if shape.experts and layout.expert > 1 else layout.tensor
-        added = self._adds_to_buffer and layout.tensor == 1 and not shape.experts
-        return 0 if self.model.lora_rank or added else whole // ranks
+        return 0 if self.model.lora_rank else whole // ranks
 
     @property
     def _length(self) -> int:
-        config = self.job.config
-        if self.model.head == "language":
-            return config.max_length
-        return min(config.max_length, self.model.architecture.usable_length(config.reward_model.max_length))
+        longest = self.job.config.max_length
+        if reading := self.job.reading(self.model):
+            return min(longest, self.model.architecture.usable_length(reading.max_length))
+        return longest
 
     @property
     def _rank_tokens(self) -> int:
@@ -104,11 +98,11 @@ class Pass:
     def _output_bytes(self) -> int:
         """Every rank collects two float32 numbers for each response token of all ranks."""
         config = self.job.config
-        return 8 * self.prompts * config.rollout.n * config.data.max_response_length * (self.model.head == "language")
+        return 8 * self.prompts * config.rollout.n * config.data.max_response_length * (self.model.role.head != "step")
 
     @property
     def _panel_bytes(self) -> int:
-        """Of logits. One panel is still held while the next is computed; the torch reference makes float32 copies."""
+        """The logits' bytes. A panel is held while the next is computed, and torch's kernel adds float32 copies."""
         if self.model.head != "language":
             return 0
         job = self.job
@@ -134,7 +128,7 @@ class Pass:
 
     @property
     def _mlp(self) -> int:
-        """With experts, as if each got equally many tokens."""
+        """One of the MLP's wide tensors. Experts are taken to get equally many tokens."""
         shape = self.model.architecture
         return shape.mlp_size * max(shape.experts_per_token, 1) * self.job.itemsize // self._layout.tensor
 
@@ -164,7 +158,7 @@ class Pass:
         attention = 2 * queries + 2 * keys  # its inputs and its output
         if (job.device.is_gpu and not job.has_fused_layers) or shape.qk_norm:
             attention += queries + keys  # before they are normed or turned; the values are a view of the same tensor
-        if not job.device.is_gpu and job.config.kernels.attention != "avx512":
+        if not job.device.is_gpu:
             # The probabilities of each sequence's first blocks.
             early = min(self._length, CPU_KEPT_KEYS)
             attention += shape.heads * early * (early + min(early, CPU_BLOCK_TOKENS)) // (2 * self._length)

@@ -9,7 +9,6 @@ from typing import Any
 from prime_megatron.plan.engines import engine_memory
 from prime_megatron.plan.job import Job
 from prime_megatron.plan.memory import peaks, shortfall
-from prime_megatron.settings.parallel import ParallelConfig
 
 Settings = dict[str, Any]
 
@@ -45,9 +44,9 @@ ENGINE_KEYS = {key for key in COSTS if key.startswith("rollout.")}
 
 
 def alternatives(job: Job) -> list[Settings]:
-    """On the same ranks, cheapest first. None merely adds keys to an earlier one."""
+    """List settings that fit on the same ranks, cheapest first. None merely adds keys to an earlier one."""
     found: list[Settings] = []
-    if not (job.config.reward_model.parallel or ParallelConfig()).fits(job.training_ranks):
+    if any(job.model_layout_problem(model) for model in job.models if model.has_own_layout):
         return found
     for trainer in sorted(_trainer_choices(job), key=lambda settings: _cost(job, settings)):
         if any(earlier.keys() - ENGINE_KEYS <= trainer.keys() for earlier in found):
@@ -70,7 +69,7 @@ def larger_job(job: Job) -> tuple[int, Settings] | None:
 
 
 def _trainer_choices(job: Job) -> Iterator[Settings]:
-    weights = {f"offload.{model.name.replace('reward_reference', 'reference')}": True for model in job.models}
+    weights = {f"offload.{model.role.offload_key}": True for model in job.models}
     idle = {key: True for key in weights if key != "offload.policy"}
     gradients, optimizer = {"offload.gradients": True}, {"offload.gradients": True, "offload.optimizer": True}
     offloads = [{}, gradients, gradients | idle, optimizer, optimizer | idle, optimizer | weights]
@@ -88,15 +87,15 @@ def _trainer_choices(job: Job) -> Iterator[Settings]:
 
 
 def _recomputations(job: Job) -> list[Settings]:
-    """Those that keep less than the job's own."""
+    """List the job's own recomputation, and then the kinds that keep fewer activations."""
     leaner: dict[str, list[bool | str]] = {"nothing": ["selective", True], "mlp": [True], "layer": []}
     return [{}, *({"model.recompute_activations": value} for value in leaner[job.recomputes])]
 
 
 def _layouts(job: Job) -> Iterator[Settings]:
-    """Tensor and context parallelism stay within a node. A PRM's own layout stays as it is."""
+    """Yield values for `parallel`, with tensor and context parallelism within a node. Own layouts stay as they are."""
     own, node = job.config.parallel, job.config.cluster.gpus_per_node
-    shapes = [model.architecture for model in job.models if job.layout(model) is own]
+    shapes = [model.architecture for model in job.models if not model.has_own_layout]
     tensors = set.intersection(*(set(shape.tensor_sizes()) for shape in shapes))
     heads, experts = (math.gcd(*(getattr(shape, name) for shape in shapes)) for name in ("heads", "experts"))
     splits_tokens = job.config.max_length >= LONG_SEQUENCE_TOKENS and job.config.kernels.layers != "transformer_engine"
@@ -116,10 +115,10 @@ def _layouts(job: Job) -> Iterator[Settings]:
 
 
 def _budgets(job: Job) -> list[Settings]:
-    """Ever smaller packs, down to one sequence."""
+    """List ever smaller token budgets, down to one sequence a pack."""
     config = job.config
     floors = {"actor.max_tokens_per_micro_batch": max(config.max_length, SMALLEST_BUDGET_TOKENS)}
-    if config.reward_model_kind == "step":
+    if any(model.name == "reward_model" and model.role.reading for model in job.models):
         floors["reward_model.max_tokens_per_micro_batch"] = floors["actor.max_tokens_per_micro_batch"]
         floors["reward_model.micro_batch_size"] = 1
     budgets: list[Settings] = [{}]

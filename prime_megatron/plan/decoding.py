@@ -16,13 +16,13 @@ class Decoding:
 
     steps: float
     responses: float
-    """Generated, with those that the step does not need."""
+    """The responses that it generates, including those that the step does not need."""
     interrupted: bool = False
     """Whether the responses that are running at the end are read again in the next rollout."""
 
 
 def rollout_decoding(job: Job, assumed: Assumptions) -> Decoding:
-    """Of one training step, once the run has settled."""
+    """Estimate the decoding for one training step, once the run has settled."""
     config, rollout, lengths = job.config, job.config.rollout, assumed.lengths
     wanted, drawn = config.data.prompts_per_step, assumed.prompts_drawn(config)
     ahead = rollout.look_ahead(wanted, wanted, on_gpu=True)
@@ -50,7 +50,7 @@ def evaluation_decoding(job: Job, assumed: Assumptions) -> Decoding:
 
 
 def decoding_seconds(job: Job, assumed: Assumptions, decoding: Decoding) -> float:
-    """A decoding step reads the weights and the running responses' cache, and has a fixed cost for each layer."""
+    """Estimate the time. Each decoding step reads the weights and the KV cache, and has a fixed cost a layer."""
     shape, rollout, split, lengths = job.policy, job.config.rollout, job.engine_size, assumed.lengths
     bandwidth = job.device.card.memory_bytes_per_second * rates.DECODING_BANDWIDTH_SHARE
     generated = decoding.responses * lengths.mean

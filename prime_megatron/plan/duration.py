@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prime_megatron.config.conflicts import conflicts
+from prime_megatron.credit.roles import POLICY
 from prime_megatron.plan import assumptions as rates
 from prime_megatron.plan.activations import Pass
 from prime_megatron.plan.assumptions import Assumptions, link_rate
@@ -25,9 +26,9 @@ _SPLITS_TRIED = 16
 @dataclass(frozen=True)
 class StepTime:
     seconds: dict[str, float]
-    """By phase. Evaluations and checkpoints are spread over the steps between them."""
+    """The time of each phase. Evaluations and checkpoints are spread over the steps between them."""
     hidden_seconds: float = 0.0
-    """Of generating, while the training ranks work. They are not among `seconds`."""
+    """The time for which rollout ranks generate while the training ranks work. It is not among `seconds`."""
 
     @property
     def total(self) -> float:
@@ -51,7 +52,7 @@ def step_time(job: Job, assumed: Assumptions) -> StepTime:
 
 
 def run_steps(job: Job, assumed: Assumptions) -> int | None:
-    """None for a run by epochs over a dataset of unknown size."""
+    """Return the run's number of steps, or None for a run by epochs over a dataset of unknown size."""
     run = job.config.run
     if run.total_steps or not assumed.train_rows:
         return run.total_steps
@@ -92,24 +93,23 @@ def _works(job: Job) -> bool:
 
 
 def _training_seconds(job: Job, assumed: Assumptions) -> dict[str, float]:
-    config, prompts = job.config, assumed.prompts_trained(job.config)
+    prompts = assumed.prompts_trained(job.config)
     seconds = dict.fromkeys(["scoring", "reward-model update", "policy update"], 0.0)
     for model in job.models:
-        if model.name != "policy" or config.needs_old_log_probs(config.data.prompts_per_step):
+        if job.scores_with(model):
             seconds["scoring"] += _pass_seconds(job, assumed, model, prompts, trains=False)
         if model.trainable:
-            settings = config.actor if model.name == "policy" else config.reward_model
-            updates = math.ceil(prompts / (settings.prompts_per_update or prompts))
+            updates = math.ceil(prompts / (model.role.prompts_per_update or prompts))
             each = _pass_seconds(job, assumed, model, prompts / updates, trains=True)
             each += update_bytes(job, model, 0) / link_rate(job, job.training_ranks // job.layout(model).pipeline)
-            phase = "policy update" if model.name == "policy" else "reward-model update"
-            seconds[phase] = settings.epochs * updates * each
+            phase = "policy update" if model.name == POLICY else "reward-model update"
+            seconds[phase] += model.role.epochs * updates * each
     seconds["offloading"] = 2 * offloaded_bytes(job) / rates.HOST_BYTES_PER_SECOND
     return seconds
 
 
 def _pass_seconds(job: Job, assumed: Assumptions, model: PlannedModel, prompts: float, trains: bool) -> float:
-    """The collectives are taken not to overlap with the arithmetic."""
+    """Estimate one pass over so many groups. Its collectives are taken not to overlap with its arithmetic."""
     config, layout, lengths, prompt = job.config, job.layout(model), assumed.lengths, assumed.prompt_length
     shares_prompts = config.kernels.share_prompts and not job.has_fused_layers
     prompt_copies = prompts * (1 if shares_prompts else config.rollout.n)
@@ -128,7 +128,7 @@ def _pass_seconds(job: Job, assumed: Assumptions, model: PlannedModel, prompts: 
 
 
 def _sync_seconds(job: Job) -> float:
-    """Every engine rank gets all of the weights."""
+    """Estimate a weight sync, in which every engine rank gets all of the weights."""
     crossed = (
         job.ranks if job.config.rollout.ranks or job.config.parallel.pipeline > 1 else job.config.parallel.least_ranks
     )

@@ -53,6 +53,10 @@ def _workload(job: Job, assumed: Assumptions) -> str:
         parts.append(f"{assumed.train_rows:,} prompts in an epoch (--train-rows)")
     if config.data.val_files and not config.eval.max_prompts:
         parts.append(f"{rates.DEFAULT_EVAL_RESPONSES:,} responses in an evaluation")
+    if config.credit:
+        parts.append(
+            "that each source of credit makes one pass through each of its models, and updates those that train"
+        )
     left_out = "Start-up, grading and the environment" if config.rollout.has_environment else "Start-up and grading"
     return f"It assumes {'; '.join(parts)}. {left_out} are not counted."
 

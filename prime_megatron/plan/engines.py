@@ -32,7 +32,7 @@ def kv_token_bytes(job: Job) -> int:
 
 
 def _vllm(job: Job) -> EngineMemory:
-    """It takes its share of the GPU, and whatever the model leaves of that becomes KV cache."""
+    """vLLM takes its share of the GPU, and whatever the model leaves of that becomes KV cache."""
     rollout, shape = job.config.rollout, job.policy
     split = rollout.tensor_parallel
     weights = parameter_count(shape) * job.itemsize // split
@@ -76,7 +76,7 @@ def _embedded(job: Job) -> EngineMemory:
 
 
 def _mlp_width(shape: Architecture) -> int:
-    """Of a token's activations. It is copied for each of its experts."""
+    """Return the width of a token's activations in the MLP. A token is copied for each of its experts."""
     return shape.experts_per_token * (shape.mlp_size + shape.hidden_size) or shape.mlp_size
 
 

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from prime_megatron.config import Config
+from prime_megatron.config.sources import model_roles
+from prime_megatron.credit.roles import POLICY, Role
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.overrides import overridden_config
 from prime_megatron.models.tensors import Head
 from prime_megatron.plan.shapes import model_config
 from prime_megatron.settings.parallel import ParallelConfig
-from prime_megatron.settings.residency import ModelName
+from prime_megatron.settings.reward_model import RewardModelConfig
 
 if TYPE_CHECKING:
     from prime_megatron.kernels.choice import Kernels
@@ -71,17 +73,43 @@ def gpu_named(name: str) -> Device:
 
 @dataclass(frozen=True)
 class PlannedModel:
-    name: ModelName
+    """One of the run's roles, with the shape of its model."""
+
+    role: Role
     architecture: Architecture
-    trainable: bool
     head: Head = "language"
-    lora_rank: int = 0
-    base: ModelName | None = None
-    """The model whose weights this adapter works on. Without one it has its own."""
+    """The tensors that make its head. A value head is a `classifier` too."""
+
+    @classmethod
+    def of(cls, role: Role) -> "PlannedModel":
+        config = model_config(role.path)
+        shape = Architecture.from_config(overridden_config(config, role.config_overrides))
+        if role.head == "language":
+            return cls(role, shape)
+        has_two_layers = "ProcessRewardModel" in str(config.get("architectures"))
+        return cls(role, shape, "mlp_classifier" if has_two_layers else "classifier")
+
+    @property
+    def name(self) -> str:
+        return self.role.name
+
+    @property
+    def trainable(self) -> bool:
+        return self.role.optimizer is not None
+
+    @property
+    def lora_rank(self) -> int:
+        return self.role.lora_rank
+
+    @property
+    def has_own_layout(self) -> bool:
+        return self.role.layout_key != "parallel"
 
 
 @dataclass(frozen=True)
 class Job:
+    """A run on some hardware, with `auto` resolved for its dtype and its engine."""
+
     config: Config
     models: tuple[PlannedModel, ...]
     """In the order in which they load, but for an adapter's base. The policy is the first."""
@@ -92,31 +120,7 @@ class Job:
 
     @classmethod
     def create(cls, config: Config, ranks: int, device: Device, dtype: str, engine: str) -> "Job":
-        def shape_of(key: str, name: str) -> Architecture:
-            return Architecture.from_config(overridden_config(model_config(name), config.overrides_of(key)))
-
-        def adapted(model: PlannedModel) -> PlannedModel:
-            base: ModelName | None = "reference" if config.shares_reference(model.name) else None
-            return replace(model, lora_rank=config.lora.rank, base=base)
-
-        policy = shape_of("model.path", config.model.path)
-        models = [adapted(PlannedModel("policy", policy, trainable=True))]
-        if config.needs_reference:
-            models.append(PlannedModel("reference", policy, trainable=False))
-        if reference := config.model_paths.get("reward_model.ref_path"):
-            models.append(PlannedModel("reward_reference", shape_of("reward_model.ref_path", reference), False))
-        if (kind := config.reward_model_kind) not in (None, "function"):
-            shape = shape_of("reward_model.path", path := config.reward_model.path or config.model.path)
-            if kind == "implicit":
-                models.append(adapted(PlannedModel("reward_model", shape, config.reward_model.update != "none")))
-            elif kind == "teacher":
-                models.append(PlannedModel("reward_model", shape, trainable=False))
-            else:
-                two_layers = "ProcessRewardModel" in str(model_config(path).get("architectures"))
-                models.append(
-                    PlannedModel("reward_model", shape, False, "mlp_classifier" if two_layers else "classifier")
-                )
-        return cls(config, tuple(models), ranks, device, dtype, engine)
+        return cls(config, tuple(map(PlannedModel.of, model_roles(config))), ranks, device, dtype, engine)
 
     @property
     def policy(self) -> Architecture:
@@ -162,26 +166,46 @@ class Job:
         return self.config.parallel.data_parallel_size(self.training_ranks)
 
     def layout(self, model: PlannedModel) -> ParallelConfig:
-        return self._layout(model)[0]
+        """Return how a model is split. Unlike its role's own `layout`, this follows `changed`."""
+        return model.role.layout if model.has_own_layout else self.config.parallel
+
+    def reading(self, model: PlannedModel) -> RewardModelConfig | None:
+        """Return how a model with a step head reads its input. For the recipe's PRM, this follows `changed`."""
+        is_the_recipes = model.role.reading and model.name == "reward_model"
+        return self.config.reward_model if is_the_recipes else model.role.reading
 
     def replicas_of(self, model: PlannedModel) -> int:
         return self.layout(model).data_parallel_size(self.training_ranks)
 
-    def _layout(self, model: PlannedModel) -> tuple[ParallelConfig, str]:
-        return self.config.layout_of("model.path" if model.head == "language" else "reward_model.path")
+    def scores_with(self, model: PlannedModel) -> bool:
+        """Return whether a step has a forward pass through this model, apart from its updates.
+
+        A teacher needs the policy's log-probs, and a user's source is taken to need them too.
+        """
+        config = self.config
+        if model.name != POLICY or config.needs_old_log_probs(config.data.prompts_per_step):
+            return True
+        has_teacher = config.recipe.reward_model == "teacher"
+        return has_teacher or any(entry.source not in ("implicit", "prm") for entry in config.credit.values())
+
+    def model_layout_problem(self, model: PlannedModel) -> str | None:
+        """Return why this model cannot be split as its layout says, if it cannot."""
+        layout, section = self.layout(model), model.role.layout_key
+        if error := model.architecture.layout_error(layout, section):
+            return error
+        if not layout.fits(self.training_ranks):
+            which = "ranks that train" if self.config.rollout.ranks else "ranks"
+            return f"{layout.name(section)} does not divide {self.training_ranks} {which}"
+        sharing = (other for other in self.models if other.role.layout_key == section)
+        if layout.expert > 1 and not any(other.architecture.experts for other in sharing):
+            return f"{section}.expert={layout.expert} needs a model with experts"
+        return None
 
     def layout_problem(self) -> str | None:
+        """Return why a model or the engine cannot be split over these ranks, if one cannot."""
         for model in self.models:
-            layout, section = self._layout(model)
-            try:
-                model.architecture.check_layout(layout, section)
-            except UserError as error:
-                return str(error)
-            if not layout.fits(self.training_ranks):
-                which = "ranks that train" if self.config.rollout.ranks else "ranks"
-                return f"{layout.name(section)} does not divide {self.training_ranks} {which}"
-            if layout.expert > 1 and not any(m.architecture.experts for m in self.models if self.layout(m) is layout):
-                return f"{section}.expert={layout.expert} needs a model with experts"
+            if problem := self.model_layout_problem(model):
+                return problem
         size = self.config.rollout.tensor_parallel
         if self.engine == "vllm" and size not in self.policy.engine_sizes(self.engine_ranks):
             return f"rollout.tensor_parallel={size} does not divide this model and {self.engine_ranks} ranks"
@@ -192,11 +216,11 @@ class Job:
         return getattr(getattr(self.config, section), name)
 
     def with_kernels(self, kernels: "Kernels") -> "Job":
-        """With what `auto` stands for on this machine, where that changes the memory."""
-        return self.changed({f"kernels.{key}": getattr(kernels, key) for key in ("layers", "attention", "products")})
+        """Return this job with the layers that `auto` has chosen on this machine, since they change the memory."""
+        return self.changed({"kernels.layers": kernels.layers})
 
     def changed(self, settings: Mapping[str, Any]) -> "Job":
-        """With other values for some `section.key`s. They are not validated."""
+        """Return this job with other values for some `section.key`s. They are not validated."""
         sections: dict[str, dict[str, Any]] = {}
         for key, value in settings.items():
             section, name = key.split(".")

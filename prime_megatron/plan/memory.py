@@ -1,4 +1,4 @@
-"""One rank's peak memory in each phase of a step. What is resident comes from settings/residency.py."""
+"""One rank's peak memory in each phase of a step. What is resident comes from config/residency.py."""
 
 import math
 from collections import Counter
@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from prime_megatron.config.residency import Phase, is_resident
+from prime_megatron.credit.roles import POLICY, Role
 from prime_megatron.plan.activations import Pass
 from prime_megatron.plan.engines import engine_memory
 from prime_megatron.plan.job import GIB, Job, PlannedModel
 from prime_megatron.plan.state import state_bytes, trained_count
-from prime_megatron.settings.residency import ModelName, Phase, is_resident
 
 Moment = Literal["loading"] | Phase
 NAMES: dict[Moment, str] = {
@@ -22,13 +23,11 @@ NAMES: dict[Moment, str] = {
     "policy_update": "policy update",
 }
 MERGED_AT_A_TIME = 1 << 22
-GAP_SHARE = 0.2
-"""Gaps between short-lived tensors, as a share of them, as `benchmarks.memory` measures it."""
 
 
 @dataclass(frozen=True)
 class Usage:
-    """In bytes. `activations` includes every short-lived tensor."""
+    """What a rank holds at one moment, in bytes. `activations` includes every short-lived tensor."""
 
     weights: int = 0
     gradients: int = 0
@@ -42,7 +41,7 @@ class Usage:
 
 
 def peaks(job: Job) -> dict[Moment, Usage]:
-    """For each phase that the run has: the fullest rank, while the most demanding model is at work."""
+    """Return each phase's usage on the fullest rank, while the most demanding model is at work."""
     found: dict[Moment, Usage] = {}
     for stages in _ends(job):
         for moment, usage in _moments(job, stages):
@@ -51,13 +50,8 @@ def peaks(job: Job) -> dict[Moment, Usage]:
 
 
 def peak_bytes(job: Job) -> int:
-    """Of the whole run. A single rank on a CPU keeps freed memory for reuse, and cannot fill all of its gaps."""
-    usages = peaks(job).values()
-    if job.ranks > 1 or job.device.is_gpu:
-        return max(usage.total for usage in usages)
-    # Something small soon lies where the freed gradient buffer was, and the next one needs a new place.
-    buffers = job.config.offload.gradients
-    return max(usage.total + int(GAP_SHARE * usage.activations) + buffers * usage.gradients for usage in usages)
+    """Return the fullest rank's peak over the whole run."""
+    return max(usage.total for usage in peaks(job).values())
 
 
 def offloaded_bytes(job: Job) -> int:
@@ -67,14 +61,14 @@ def offloaded_bytes(job: Job) -> int:
             size
             for model in job.models
             for part, size in state_bytes(job, model, stages[model.name]).items()
-            if part != "gradients" and not is_resident(job.config.offload, "rollout", None, model.name, part)
+            if part != "gradients" and not is_resident(job.config.offload, "rollout", None, model.role, part)
         )
         for stages in _ends(job)
     )
 
 
 def checkpoint_bytes(job: Job) -> int:
-    """Float32 weights and Adam's two moments, of everything that trains."""
+    """Return a checkpoint's size: float32 weights and Adam's two moments, for every model that trains."""
     return sum(12 * trained_count(model) for model in job.models if model.trainable)
 
 
@@ -109,25 +103,24 @@ def shortfall(job: Job) -> str | None:
     return None
 
 
-def _ends(job: Job) -> list[dict[ModelName, int]]:
+def _ends(job: Job) -> list[dict[str, int]]:
     """Each model's stage on the first rank and on the last. A middle stage has no more layers, and no vocabulary."""
     last = {model.name: job.layout(model).pipeline - 1 for model in job.models}
     return [last, *[dict.fromkeys(last, 0)] * any(last.values())]
 
 
-def _moments(job: Job, stages: dict[ModelName, int]) -> Iterator[tuple[Moment, Usage]]:
+def _moments(job: Job, stages: dict[str, int]) -> Iterator[tuple[Moment, Usage]]:
     config, engine = job.config, engine_memory(job)
     states = {model.name: state_bytes(job, model, stages[model.name]) for model in job.models}
-    bases: dict[ModelName | None, ModelName | None] = {model.name: model.base for model in job.models}
 
-    def resident(phase: Phase, at_work: ModelName | None, models: tuple[PlannedModel, ...] = job.models) -> Usage:
+    def resident(phase: Phase, at_work: Role | None, models: tuple[PlannedModel, ...] = job.models) -> Usage:
         held: Counter[str] = Counter()
         for model in models:
             for part, size in states[model.name].items():
-                held[part] += size * is_resident(config.offload, phase, at_work, model.name, part, bases.get(at_work))
+                held[part] += size * is_resident(config.offload, phase, at_work, model.role, part)
         return Usage(**held)
 
-    sync, rollout = resident("sync", "policy"), resident("rollout", None)
+    sync, rollout = resident("sync", job.models[0].role), resident("rollout", None)
     if config.rollout.ranks:  # each side has its own memory, and a bucket on its way
         yield "sync", replace(sync, activations=_assembled_bytes(job) + 2 * _bucket_bytes(job))
         kept_cache = engine.kv_cache if job.engine == "vllm" else 0  # vLLM does not sleep on rollout ranks
@@ -147,18 +140,16 @@ def _moments(job: Job, stages: dict[ModelName, int]) -> Iterator[tuple[Moment, U
         yield "loading", replace(others, activations=own["gradients"] // 4 * job.itemsize)
         yield "loading", replace(others, optimizer=others.optimizer + own["optimizer"])
 
-        if model.name != "policy" or config.needs_old_log_probs(prompts):
+        if job.scores_with(model):
             working = Pass(job, model, stage, prompts).inference_bytes()
-            yield "scoring", replace(resident("scoring", model.name), activations=working)
+            yield "scoring", replace(resident("scoring", model.role), activations=working)
         if model.trainable:
-            phase: Phase = "policy_update" if model.name == "policy" else "reward_update"
-            settings = config.actor if model.name == "policy" else config.reward_model
-            working = Pass(job, model, stage, min(settings.prompts_per_update or prompts, prompts)).training_bytes()
-            if (
-                job.replicas * config.parallel.context > 1 and not job.device.is_gpu
-            ):  # gloo reduces a copy of the buffer
+            phase: Phase = "policy_update" if model.name == POLICY else "reward_update"
+            working = Pass(job, model, stage, min(model.role.prompts_per_update or prompts, prompts)).training_bytes()
+            is_replicated = job.replicas_of(model) * job.layout(model).context > 1
+            if is_replicated and not job.device.is_gpu:  # gloo reduces a copy of the buffer
                 working = max(working, own["gradients"])
-            yield phase, replace(resident(phase, model.name), activations=working)
+            yield phase, replace(resident(phase, model.role), activations=working)
 
 
 def _assembled_bytes(job: Job) -> int:

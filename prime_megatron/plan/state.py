@@ -4,12 +4,12 @@ import math
 from functools import cache
 from typing import NamedTuple
 
+from prime_megatron.config.residency import Part
 from prime_megatron.kernels.sizes import round_up
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.tensors import Head, adapted_modules, adapter_specs, layer_modules, tensor_specs
 from prime_megatron.plan.job import Job, PlannedModel
 from prime_megatron.settings.parallel import ParallelConfig
-from prime_megatron.settings.residency import Part
 
 # In Megatron's flat buffers, in elements.
 PARAMETER_ALIGNMENT, BUCKET_ALIGNMENT = 64, 128
@@ -27,8 +27,8 @@ def trained_count(model: PlannedModel) -> int:
 
 
 def state_bytes(job: Job, model: PlannedModel, stage: int) -> dict[Part, int]:
-    """For the fullest rank of a pipeline stage."""
-    buckets, frozen = _parameters(model, job.layout(model), stage)
+    """Return the bytes of a model's state on the fullest rank of a pipeline stage."""
+    buckets, frozen = _parameters_of(model, job.layout(model), stage)
     if not model.trainable:
         return {"weights": (sum(each.size for each in buckets) + frozen) * job.itemsize, "gradients": 0, "optimizer": 0}
     buffers = buffer_sizes(job, model, stage)
@@ -49,7 +49,7 @@ class Buffer(NamedTuple):
 
 def buffer_sizes(job: Job, model: PlannedModel, stage: int) -> list[Buffer]:
     layout, buffers = job.layout(model), []
-    for size, aligned_size, ranks_in_a_copy in _parameters(model, layout, stage)[0]:
+    for size, aligned_size, ranks_in_a_copy in _parameters_of(model, layout, stage)[0]:
         replicas = job.training_ranks // (layout.pipeline * ranks_in_a_copy)
         padded = round_up(aligned_size, math.lcm(replicas, BUCKET_ALIGNMENT))
         buffers.append(Buffer(padded, min(padded // replicas, size), replicas))
@@ -57,28 +57,34 @@ def buffer_sizes(job: Job, model: PlannedModel, stage: int) -> list[Buffer]:
 
 
 class _Bucket(NamedTuple):
-    """Of gradients, in elements."""
+    """Parameters whose gradients are reduced together. Sizes are in elements."""
 
     size: int
     aligned_size: int
     ranks_in_a_copy: int
-    """Within a pipeline stage."""
+    """The ranks of a pipeline stage that hold one copy of them between them."""
 
     @classmethod
     def of(cls, sizes: list[int], ranks_in_a_copy: int) -> "_Bucket":
         return cls(sum(sizes), sum(round_up(size, PARAMETER_ALIGNMENT) for size in sizes), ranks_in_a_copy)
 
 
+def _parameters_of(model: PlannedModel, layout: ParallelConfig, stage: int) -> tuple[list[_Bucket], int]:
+    """Return a rank's buckets of parameters that can train, and the number of its elements that never do."""
+    return _parameters(model.architecture, model.head, model.lora_rank, bool(model.role.base), layout, stage)
+
+
 @cache
-def _parameters(model: PlannedModel, layout: ParallelConfig, stage: int) -> tuple[list[_Bucket], int]:
-    """Also the number of elements that never train."""
-    shape, tensor, first, last = model.architecture, layout.tensor, stage == 0, stage == layout.pipeline - 1
+def _parameters(
+    shape: Architecture, head: Head, lora_rank: int, shares_base: bool, layout: ParallelConfig, stage: int
+) -> tuple[list[_Bucket], int]:
+    tensor, first, last = layout.tensor, stage == 0, stage == layout.pipeline - 1
     layer, experts, zero_biases = _layer(shape, layout)
     layers = shape.layers_per_stage(layout.pipeline)[stage]
     sizes = [layer * layers + [shape.hidden_size] * last]
     table = shape.padded_vocab_size(tensor) // tensor * shape.hidden_size
-    if model.head != "language":
-        score = [spec.size for spec in tensor_specs(shape, model.head) if spec.name.startswith("score")]
+    if head != "language":
+        score = [spec.size for spec in tensor_specs(shape, head) if spec.name.startswith("score")]
         sizes[0] += [table] * first + score * last
     elif not shape.tied_embeddings:
         sizes[0] += [table] * (first + last)
@@ -89,10 +95,10 @@ def _parameters(model: PlannedModel, layout: ParallelConfig, stage: int) -> tupl
     buckets = [_Bucket.of(each, tensor) for each in sizes] + [_Bucket.of(experts * layers, layout.expert)] * bool(
         experts
     )
-    if not model.lora_rank:
+    if not lora_rank:
         return buckets, zero_biases * layers
-    base = 0 if model.base else sum(bucket.size for bucket in buckets) + zero_biases * layers
-    return [_Bucket.of(_factors(shape, tensor, model.lora_rank) * layers, tensor)], base
+    base = 0 if shares_base else sum(bucket.size for bucket in buckets) + zero_biases * layers
+    return [_Bucket.of(_factors(shape, tensor, lora_rank) * layers, tensor)], base
 
 
 def _layer(shape: Architecture, layout: ParallelConfig) -> tuple[list[int], list[int], int]:
@@ -111,7 +117,7 @@ def _layer(shape: Architecture, layout: ParallelConfig) -> tuple[list[int], list
 
 
 def _factors(shape: Architecture, tensor: int, rank: int) -> list[int]:
-    """A layer's."""
+    """Return the sizes of one layer's LoRA factors on a rank."""
     return [
         rank * sum(part[side] for part in module.parts.values()) // (tensor if module.split == side else 1)
         for module in adapted_modules(shape).values()

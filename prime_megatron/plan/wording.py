@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import astuple
 
-from prime_megatron.config import Config
 from prime_megatron.plan.activations import Pass
 from prime_megatron.plan.alternatives import MAX_SUGGESTED_RANKS, alternatives, larger_job
 from prime_megatron.plan.assumptions import Assumptions
 from prime_megatron.plan.duration_wording import describe_duration
 from prime_megatron.plan.engines import engine_memory
-from prime_megatron.plan.job import GIB, Job
+from prime_megatron.plan.job import GIB, Job, PlannedModel
 from prime_megatron.plan.memory import (
     NAMES,
     background_save_bytes,
@@ -25,6 +24,7 @@ from prime_megatron.plan.state import parameter_count, trained_count
 
 COLUMNS = ("weights", "gradients", "optimizer", "activations", "KV cache", "total")
 RECOMPUTED = {"nothing": "", "mlp": "; the MLPs' activations are recomputed", "layer": "; activations are recomputed"}
+HEADS = {"language": "", "value": ", with a value head", "step": ", with a step head"}
 # Every rank holds the step's token ids, log-probs, rewards and advantages.
 HOST_BYTES_PER_TOKEN = 40
 CARRIED_BYTES_PER_TOKEN = 16  # an id and a log-prob, twice while a step replaces them
@@ -34,7 +34,7 @@ def describe(job: Job, assumed: Assumptions) -> Iterator[str]:
     config, device = job.config, job.device
     hardware = f"{job.ranks} × {device.name} ({device.total_bytes / GIB:.4g} GiB)"
     yield f"{config.algorithm.title} on {config.model.path}, in {job.dtype}, on {hardware}"
-    for title, lines in (("A step", _step(config)), ("Layout", _layout(job))):
+    for title, lines in (("A step", _step(job)), ("Layout", _layout(job))):
         yield from ("", title, *(f"  {line}" for line in lines))
     yield from ("", *_memory(job), "", *_disk(job), "")
     if problem := shortfall(job):
@@ -47,7 +47,8 @@ def describe(job: Job, assumed: Assumptions) -> Iterator[str]:
 
 
 def advice(job: Job) -> Iterator[str]:
-    if (problem := job.layout_problem()) and "reward_model.parallel" in problem:
+    """Yield the lines that say how a job that does not fit can be made to."""
+    if any(job.model_layout_problem(model) for model in job.models if model.has_own_layout):
         return
     if found := alternatives(job):
         yield "Each of these lines of overrides fits, the likely fastest first:"
@@ -66,8 +67,8 @@ def advice(job: Job) -> Iterator[str]:
         )
 
 
-def _step(config: Config) -> Iterator[str]:
-    data, n = config.data, config.rollout.n
+def _step(job: Job) -> Iterator[str]:
+    config, data, n = job.config, job.config.data, job.config.rollout.n
     prompts, responses = data.prompts_per_step, data.prompts_per_step * n
     yield f"Trains on {counted(prompts, 'prompt')} with {n} responses each: {responses:,} responses."
     if config.algorithm.filter != "none":
@@ -83,12 +84,11 @@ def _step(config: Config) -> Iterator[str]:
     if staleness := config.rollout.max_staleness:
         carried, age = counted(staleness * prompts, "group"), counted(staleness, "step")
         yield f"Carries up to {carried} into the next step, and trains on tokens up to {age} old."
-    learners = {"policy": config.actor.prompts_per_update}
-    if config.reward_model_kind == "implicit" and config.reward_model.update != "none":
-        learners["reward model"] = config.reward_model.prompts_per_update
-    for name, setting in learners.items():
-        size = min(setting or prompts, prompts)
-        updates = math.ceil(prompts / size) * (config.actor if name == "policy" else config.reward_model).epochs
+    for model in job.models:
+        if not model.trainable:
+            continue
+        size = min(model.role.prompts_per_update or prompts, prompts)
+        updates, name = math.ceil(prompts / size) * model.role.epochs, _title(model)
         times = "once, on" if updates == 1 else f"{updates:,} times, each on"
         rest = f"; the last on {counted(prompts % size, 'prompt')}" if prompts % size else ""
         yield f"Updates the {name} {times} {counted(size, 'prompt')} ({size * n:,} responses){rest}."
@@ -102,17 +102,18 @@ def _layout(job: Job) -> Iterator[str]:
     config, parallel, rollout = job.config, job.config.parallel, job.config.rollout
     for model in job.models:
         count = parameter_count(model.architecture, model.head)
-        name = model.name.replace("_", " ").capitalize()
+        name = _title(model)[0].upper() + _title(model)[1:]
         shape, state = model.architecture, "trained" if model.trainable else "frozen"
         experts = f" ({shape.experts_per_token} of {shape.experts} experts a token)" * bool(shape.experts)
         if model.lora_rank:
-            base = "the reference's weights" if model.base else f"{count:,} frozen ones"
+            base = "the reference's weights" if model.role.base else f"{count:,} frozen ones"
             yield f"{name}: a LoRA adapter of {trained_count(model):,} parameters, {state}, on {base}{experts}."
         else:
-            yield f"{name}: {count:,} parameters{experts}, {state}."
+            yield f"{name}: {count:,} parameters{experts}, {state}{HEADS[model.role.head]}."
     yield f"Trainer: {parallel.describe(job.training_ranks, ' × ')}."
-    if (layout := job.layout(job.models[-1])) is not parallel:
-        yield f"PRM: {layout.describe(job.training_ranks, ' × ')}."
+    for model in job.models:
+        if model.has_own_layout:
+            yield f"{model.role.layout_key}: {model.role.layout.describe(job.training_ranks, ' × ')}."
     if key := config.needs_local_layers:
         yield f"Layers: the local ones, which {key} needs."
     prompts, budget = config.data.prompts_per_step, config.actor.max_tokens_per_micro_batch
@@ -132,6 +133,11 @@ def _layout(job: Job) -> Iterator[str]:
     if rollout.ranks:
         turns = "at the same time" if rollout.max_staleness else "in turns, since rollout.max_staleness is 0"
         yield f"{counted(rollout.ranks, 'GPU')} for generating and {job.training_ranks:,} for training work {turns}."
+
+
+def _title(model: PlannedModel) -> str:
+    """Name a model in a sentence. One that a source in `credit` declares keeps the spelling of its folders."""
+    return f"model {model.name}" if "." in model.name else model.name.replace("_", " ")
 
 
 def _memory(job: Job) -> Iterator[str]:

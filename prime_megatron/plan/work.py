@@ -27,7 +27,7 @@ def mlp_weights(shape: Architecture) -> int:
 
 
 def pass_flops(job: Job, model: PlannedModel, tokens: float, pairs: float, trains: bool) -> float:
-    """For so many tokens, and query-key pairs among them. Recomputation counts."""
+    """Count a pass's FLOPs for so many tokens and query-key pairs, recomputation included."""
     shape = model.architecture
     mlp = 2 * tokens * mlp_weights(shape) * max(shape.experts_per_token, 1)
     projections = 2 * tokens * attention_weights(shape)
@@ -41,7 +41,7 @@ def pass_flops(job: Job, model: PlannedModel, tokens: float, pairs: float, train
 
 
 def pack_traffic(job: Job, model: PlannedModel, stage: int, tokens: float, trains: bool) -> dict[Parallelism, Traffic]:
-    """Of a pack's hidden states in a stage's layers. The embedding, the head and the routers add a little."""
+    """Count the collectives on a pack's hidden states in a stage's layers. Embedding, head and routers add a little."""
     shape, layout = model.architecture, job.layout(model)
     layers = shape.layers_per_stage(layout.pipeline)[stage]
     hidden = tokens / layout.context * shape.hidden_size * job.itemsize

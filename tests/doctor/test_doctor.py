@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from prime_megatron.kernels.numba import elementwise as numba_elementwise
 
 from prime_megatron.backend import experts, layer_check
 from prime_megatron.backend.gpt import Runtime
 from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.startup import create_mesh
 from prime_megatron.config import load_config
+from prime_megatron.credit.models import ValueModel
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.world import join_world
 from prime_megatron.doctor import doctor, examination, folders, grading, machine, network, training
@@ -31,6 +31,7 @@ from prime_megatron.settings.parallel import ParallelConfig
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.rl import open_trainer
 from tests.jobs import Forked
+from tests.plan.own_source import OWN_SOURCE
 from tests.ranks import on_ranks
 
 on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="breaks a CPU kernel on purpose")
@@ -48,10 +49,8 @@ def compare_cpu_kernels(**layout):
 
 
 def break_a_gradient(monkeypatch):
-    for module in (elementwise, numba_elementwise):  # the processor decides which is in use
-        monkeypatch.setattr(
-            module, "swiglu_backward", lambda x, grad, right=module.swiglu_backward: 1.2 * right(x, grad)
-        )
+    right = elementwise.swiglu_backward
+    monkeypatch.setattr(elementwise, "swiglu_backward", lambda x, grad: 1.2 * right(x, grad))
 
 
 @on_a_cpu
@@ -142,6 +141,19 @@ def test_faults_of_a_paused_engine_and_of_router_replay_are_named():
                 assert [message in fault for fault in faults()] == [True], message
 
 
+def test_a_source_of_credit_is_tried_with_a_tiny_model_for_each_of_its_own(tmp_path, monkeypatch):
+    (tmp_path / "own.py").write_text(OWN_SOURCE)
+    config = load_config("quickstart", ["algorithm.name=grpo", f"credit.own.source={tmp_path}/own.py:Many"])
+    join_world()
+    overrides = [*training.runs(config, 1)["grpo"], "rollout.engine=embedded", "model.dtype=float32"]
+    finding = training.steps("grpo", overrides, Heartbeat())
+    assert "stand-ins for own.student, own.critic, own.judge on" in finding.detail
+
+    monkeypatch.setattr(ValueModel, "update", lambda *_: {"grad_norm": 0.0})
+    with pytest.raises(RunError, match="a source's model got no gradient"):
+        training.steps("grpo", overrides, Heartbeat())
+
+
 def test_the_configs_engine_settings_reach_vllm_with_prompts_longer_than_a_cache_block(monkeypatch):
     own = {"kv_cache_dtype": "fp8", "custom_all_reduce": False, "vllm_options": {"block_size": 128}}
     config = load_config("quickstart", [f"rollout={json.dumps(own)}", "actor.tis_imp_ratio_cap=2"])
@@ -149,7 +161,7 @@ def test_the_configs_engine_settings_reach_vllm_with_prompts_longer_than_a_cache
     monkeypatch.setattr(training, "choose_engine", lambda *_: "vllm")
     monkeypatch.setattr(training, "steps", lambda _, overrides, __: overrides)
     colocated = training.steps_with_vllm(config, [], torch.device("cpu"), Heartbeat())
-    for overrides in (colocated, training._linked_overrides(config)):
+    for overrides in (colocated, training._rollout_rank_overrides(config)):
         with training._task("prime", overrides, 1) as task:
             assert task.rollout.model_dump(include=set(own)) == own
             rows = Path(task.data.train_files[0]).read_text().splitlines()

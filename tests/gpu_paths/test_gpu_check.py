@@ -43,7 +43,7 @@ def test_a_step_is_checked_and_timed(machine, tmp_path, part, layers):
 
 
 def test_a_reward_model_that_differs_from_its_reference_fails_the_step(machine, tmp_path):
-    target = "workers.implicit_reward:ImplicitRewardWorker.log_ratios"
+    target = "credit.implicit:Implicit.log_ratios"
     mistake = ["plant", target, "- batch.ref_log_probs", "- batch.ref_log_probs * 1.001"]
     assert "equal models differ" in run_part(machine, tmp_path, "prime", mistake, fails=True).output
 

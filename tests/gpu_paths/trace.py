@@ -102,10 +102,10 @@ def trace(job, rank):
     with meta_device.one_rank_of(job.training_ranks, rank), Meter() as meter:
         runtime = startup.start_runtime(config.parallel, config.model, config.usable_kernels)
         budget = Budget(config.actor.max_tokens_per_micro_batch)
-        for planned in sorted(job.models, key=lambda each: each.base is not None):
+        for planned in sorted(job.models, key=lambda each: each.role.base is not None):
             own = traced[planned.name] = {}
             with meter.measuring() as own["state"]:
-                built = loaded[planned.name] = loaded.get(planned.base) or _without_weights(planned, runtime)
+                built = loaded[planned.name] = loaded.get(planned.role.base) or _without_weights(planned, runtime)
                 if planned.lora_rank:
                     built = LoraModel(built, Adapter(planned.lora_rank, config.lora.alpha, ""), "")
                 learner = Learner(built, config.actor) if planned.trainable else None

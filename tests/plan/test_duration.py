@@ -13,12 +13,12 @@ import pytest
 from benchmarks.gpu import MODELS
 from prime_megatron.cli import main
 from prime_megatron.config import load_config
-from prime_megatron.plan.assumptions import Assumptions, Lengths
+from prime_megatron.plan.assumptions import Assumptions, LengthDistribution
 from prime_megatron.plan.decoding import rollout_decoding
 from prime_megatron.plan.duration import faster_settings, run_steps, step_time
 from prime_megatron.plan.job import Job, gpu_named
 from prime_megatron.plan.work import pass_flops
-from prime_megatron.rollout.window import Quota, Window
+from prime_megatron.rollout.window import Window
 
 
 def planned(preset, *overrides, ranks=8, engine="vllm", **assumed):
@@ -39,10 +39,10 @@ def simulated_decoding_steps(job, assumed, steps=8):
     """The mean of the last steps, with the real window over a pool of slots that takes responses in order."""
     config, lengths, draw = job.config, assumed.lengths, random.Random(0)
     wanted, slack = config.data.prompts_per_step, config.rollout.max_staleness
-    quota = Quota(wanted, config.algorithm.max_prompts_drawn(wanted), slack)
+    limits = wanted, config.algorithm.max_prompts_drawn(wanted), slack
     ahead, carried, durations = config.rollout.look_ahead(wanted, wanted, on_gpu=True), [], []
     for step in range(steps):
-        window, groups, ends, now = Window(quota), [], [], 0
+        window, groups, ends, now = Window(*limits), [], [], 0
         free = [0] * (job.engines * config.rollout.max_sequences)
 
         def start(group):
@@ -102,10 +102,10 @@ def test_the_arithmetic_gives_prime_rls_published_mfu(tmp_path):
 
 
 def test_lengths_have_the_moments_of_a_log_normal_that_is_cut_off():
-    assert Lengths(100, 10**9).mean == pytest.approx(100 * math.exp(0.5), rel=0.01)
+    assert LengthDistribution(100, 10**9).mean == pytest.approx(100 * math.exp(0.5), rel=0.01)
     draw = random.Random(0)
     drawn = [min(draw.lognormvariate(math.log(100), 1), 300) for _ in range(20_000)]
-    assert Lengths(100, 300).mean_square == pytest.approx(fmean(each**2 for each in drawn), rel=0.02)
+    assert LengthDistribution(100, 300).mean_square == pytest.approx(fmean(each**2 for each in drawn), rel=0.02)
 
 
 def test_a_run_by_epochs_counts_the_prompts_that_the_filter_uses_up(capsys):

@@ -9,6 +9,7 @@ import pytest
 
 from prime_megatron.cli import main
 from prime_megatron.config import load_config
+from prime_megatron.credit.roles import Role
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.plan import memory_warning
@@ -18,6 +19,7 @@ from prime_megatron.plan.job import GIB, USABLE_SHARE, Device, Job, PlannedModel
 from prime_megatron.plan.memory import offloaded_bytes, peak_bytes, peaks
 from prime_megatron.plan.shapes import SHAPES
 from prime_megatron.plan.state import parameter_count, state_bytes
+from prime_megatron.settings.optimizer import OptimizerConfig
 from tests.ranks import ROOT, on_ranks
 
 # Every fused parameter of these is a multiple of 64 elements on two ranks, as in published models.
@@ -42,6 +44,12 @@ def plan(capsys, *arguments, status=0):
 
 def suggested(text):
     return [line.split() for line in text.splitlines() if line.startswith("  ") and "=" in line.split()[0]]
+
+
+def planned_model(model, trainable, lora_rank=0):
+    optimizer = OptimizerConfig() if trainable else None
+    role = Role("policy", "model.path", "", model.mesh.layout, optimizer=optimizer, lora_rank=lora_rank)
+    return PlannedModel(role, model.architecture, model.head)
 
 
 def stored(tensors):
@@ -76,7 +84,7 @@ def compare_with_megatron(folder):
                 }
                 same_stage = [each for at, each in gather((stage, real)) if at == stage]
                 real = {part: max(each[part] for each in same_stage) for part in real}
-                planned = state_bytes(job, PlannedModel("policy", model.architecture, trainable, model.head), stage)
+                planned = state_bytes(job, planned_model(model, trainable), stage)
                 if name == "unaligned" and job.replicas > 1:  # gaps in a rank's part of the buffer have no state
                     assert real.pop("optimizer") <= planned.pop("optimizer")
                 assert planned == real, (name, layout, stage)
@@ -103,7 +111,7 @@ def compare_experts_and_adapters(folder):
             model = LoraModel(model, Adapter(rank, 1.0, ""), "") if rank else model
             learner = Learner(model, config.actor)
             real = map(stored, (model.module.parameters(), learner.gradient_buffers, learner.optimizer_tensors))
-            planned = state_bytes(job, PlannedModel("policy", model.architecture, True, lora_rank=rank), 0)
+            planned = state_bytes(job, planned_model(model, True, rank), 0)
             assert list(planned.values()) == pytest.approx(list(real), rel=0.02), (layout, rank)
 
 
@@ -136,7 +144,7 @@ def test_state_is_exact_under_data_tensor_and_pipeline_parallelism(models):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="measures the resident set through glibc and /proc")
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["17M grpo", "17M grpo tensor=2", "7M grpo data=2"])
+@pytest.mark.parametrize("case", ["17M grpo tensor=2", "7M grpo data=2"])
 def test_the_peak_is_within_a_fifth_of_measured_steps(case):
     command = [sys.executable, "-m", "benchmarks.memory", "--only", case]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
@@ -301,31 +309,16 @@ def cpu_job(*overrides):
     return Job.create(config, 1, Device("CPU", 0, False), "bfloat16", "embedded")
 
 
-def test_the_avx512_kernels_need_no_probabilities_and_no_gradient_of_a_table():
-    job = cpu_job("model.recompute_activations=false", "actor.max_tokens_per_micro_batch=4096")
-    shape, pack = job.policy, 4096
+def test_the_warning_follows_the_layers_that_were_chosen():
+    job = job_of("prime_7b", "rollout.gpu_memory_utilization=0.4")
+    size = int((peak_bytes(job) + 1024) / USABLE_SHARE)
 
-    def saving(**kernels):
-        jobs = job, job.with_kernels(Kernels(**kernels))
-        before, after = (Pass(each, each.models[0], 0, 64).training_bytes() for each in jobs)
-        return before - after
+    def warning(layers):
+        kernels = Kernels(layers=layers)
+        return memory_warning(job.config, 8, size, on_gpu=True, dtype="bfloat16", engine="vllm", kernels=kernels)
 
-    assert saving(attention="cpu") == 0
-    # Of a sequence of 4,096 tokens, four blocks of 128 queries keep theirs, for 128 to 512 keys.
-    assert saving(attention="avx512") == shape.layers * shape.heads * 128 * (128 + 256 + 384 + 512) * 2
-    assert job.config.max_length == pack
-    assert saving(products="avx512") >= shape.vocab_size * shape.hidden_size * 2
-
-
-def test_the_warning_follows_the_kernels_that_were_chosen():
-    job = cpu_job("checkpoint.in_background=false")
-    size = int((peak_bytes(job) + offloaded_bytes(job) - 1) / USABLE_SHARE)
-
-    def warning(kernels):
-        return memory_warning(job.config, 1, size, on_gpu=False, dtype="bfloat16", engine="embedded", kernels=kernels)
-
-    assert "policy update needs" in warning(Kernels())
-    assert warning(Kernels(attention="avx512", products="avx512")) is None
+    assert "reward-model update needs" in warning("local")
+    assert warning("transformer_engine") is None
 
 
 def test_train_is_warned_only_when_the_run_does_not_fit():

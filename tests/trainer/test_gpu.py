@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from prime_megatron.workers.implicit_reward import ImplicitRewardWorker
 
 from prime_megatron.backend import layer_check
 from prime_megatron.backend.checkpointing import load_learner, save_learner
@@ -17,7 +16,10 @@ from prime_megatron.backend.model import Model, NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.backend.startup import start_runtime
 from prime_megatron.config import load_config
+from prime_megatron.credit.implicit import Implicit
+from prime_megatron.credit.roles import Role
 from prime_megatron.settings.optimizer import OptimizerConfig
+from prime_megatron.settings.parallel import ParallelConfig
 from prime_megatron.settings.run import OffloadConfig
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.rl import RlTrainer, open_trainer
@@ -139,8 +141,8 @@ def test_a_whole_run_learns(toy, algorithm, dtype):
 
 @pytest.mark.parametrize("max_tokens", [64, 8192])
 def test_q_is_exactly_zero_until_the_reward_model_has_learned(toy, monkeypatch, max_tokens):
-    seen, log_ratios = [], ImplicitRewardWorker.log_ratios
-    monkeypatch.setattr(ImplicitRewardWorker, "log_ratios", lambda *given: seen.append(log_ratios(*given)) or seen[-1])
+    seen, log_ratios = [], Implicit.log_ratios
+    monkeypatch.setattr(Implicit, "log_ratios", lambda *given: seen.append(log_ratios(*given)) or seen[-1])
     settings = ["model.dtype=bfloat16", "reward_model.update=after", f"actor.max_tokens_per_micro_batch={max_tokens}"]
     train_toy(toy, toy.parent / "run", *settings)
     assert [bool(q.any()) for q in seen] == [False, True]
@@ -157,7 +159,9 @@ def test_offloading_frees_the_device_and_brings_everything_back(tmp_path):
     busy = torch.cuda.memory_allocated()
 
     offloader = Offloader(OffloadConfig(**dict.fromkeys(OffloadConfig.model_fields, True)))
-    offloader.add("policy", learner.model, learner)
+    offloader.add(
+        Role("policy", "model.path", str(tmp_path), ParallelConfig(), offload_key="policy"), learner.model, learner
+    )
     # bfloat16 weights; float32 gradients, master weights and two moments.
     assert busy - torch.cuda.memory_allocated() >= 18 * sum(spec.size for spec in learner.model.specs)
     litter = [torch.full_like(copy, torch.nan, device="cuda") for copy in copies]  # over the freed memory
