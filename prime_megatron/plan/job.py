@@ -185,8 +185,7 @@ class Job:
         config = self.config
         if model.name != POLICY or config.needs_old_log_probs(config.data.prompts_per_step):
             return True
-        has_teacher = config.recipe.reward_model == "teacher"
-        return has_teacher or any(entry.source not in ("implicit", "prm") for entry in config.credit.values())
+        return any(entry.source not in ("implicit", "prm") for entry in config.credit.values())
 
     def model_layout_problem(self, model: PlannedModel) -> str | None:
         """Return why this model cannot be split as its layout says, if it cannot."""
