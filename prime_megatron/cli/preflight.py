@@ -1,19 +1,18 @@
 """Refuses what the config and the models' config.json show to be wrong, before torch is imported."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from prime_megatron.cli import shape_checks
+from prime_megatron.cli.shape_checks import check_shapes, shape_of
 from prime_megatron.config import Config, load_config
 from prime_megatron.config.command_roles import command_roles
 from prime_megatron.config.loading import presets
 from prime_megatron.config.sources import create_sources
 from prime_megatron.credit.prm import StepPrm
 from prime_megatron.errors import UserError
-from prime_megatron.models.architecture import Architecture, read_model_config
+from prime_megatron.models.architecture import read_model_config
 from prime_megatron.models.hub import fetch_model
-from prime_megatron.models.overrides import overridden_config
 from prime_megatron.recipes.arguments import advantages_of
 from prime_megatron.runs.checkpoints import MANIFEST, Checkpoints, named_checkpoint, read_manifest
 from prime_megatron.runs.trackers import require_trackers
@@ -63,18 +62,8 @@ def check_before_start(config: Config, command: str, ranks: int) -> None:
     roles = command_roles(config, command)
     paths = dict.fromkeys(role.path for role in roles)
     configs = {path: read_model_config(fetch_model(path, weights=False)) for path in paths}
-    shapes = {role.name: shape_checks.shape_of(role, configs[role.path]) for role in roles}
-    shape_checks.check_shapes(config, command, ranks, shapes)
-
-
-def shape_of(config: Config, key: str, values: dict[str, Any]) -> Architecture:
-    return Architecture.from_config(overridden_config(values, config.overrides_of(key)))
-
-
-def models_read(config: Config, command: str) -> dict[str, str]:
-    if command == "score":
-        return {} if config.reward_model.function else {"reward_model.path": str(config.reward_model.path)}
-    return config.model_paths if command == "train" else {"model.path": config.model.path}
+    shapes = {role.name: shape_of(role, configs[role.path]) for role in roles}
+    check_shapes(config, command, ranks, shapes)
 
 
 def check_settings(config: Config, command: str) -> None:
@@ -110,30 +99,3 @@ def check_own_code(config: Config) -> None:
     for each in create_sources(config):
         if isinstance(each.source, StepPrm) and each.source.settings.function:
             load_hook("reward_model.function", each.source.settings.function)
-
-
-def check_shapes(config: Config, command: str, ranks: int, shapes: Mapping[str, Architecture]) -> None:
-    """`shapes` holds the models by their config keys. One that is not known yet may be left out."""
-    if command != "eval":
-        ranks = config.rollout.training_ranks(ranks) if command in ("train", "doctor") else ranks
-        keys = models_read(config, command)
-        for key in keys:
-            layout, section = config.layout_of(key)
-            if key in shapes:
-                shapes[key].check_layout(layout, section)
-            layout.data_parallel_size(ranks, section)
-            sharing = [shapes.get(other) for other in keys if config.layout_of(other)[1] == section]
-            if layout.expert > 1 and command != "score" and all(shape and not shape.experts for shape in sharing):
-                raise UserError(
-                    f"{section}.expert={layout.expert} needs a model with experts, and {keys[key]} is dense"
-                )
-    policy = shapes.get("model.path")
-    if policy and command != "train-prm":
-        policy.check_length(config.max_length)
-    for key in shapes.keys() - {"model.path"} if config.reward_model_kind in ("implicit", "teacher") and policy else ():
-        shapes[key].check_length(config.max_length)
-        if policy and shapes[key].vocab_size != policy.vocab_size:
-            raise UserError(
-                f"The reward model scores the policy's tokens, but {key} has a vocabulary of "
-                f"{shapes[key].vocab_size} and model.path one of {policy.vocab_size}"
-            )

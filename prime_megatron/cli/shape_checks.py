@@ -25,6 +25,8 @@ def check_shapes(config: Config, command: str, ranks: int, shapes: Mapping[str, 
             if role.name in shapes:
                 shapes[role.name].check_layout(role.layout, role.layout_key)
             role.layout.data_parallel_size(ranks, role.layout_key)
+            if role.layout.context > 1 and config.usable_kernels.layers != "local":  # a layout in a source's own code
+                raise UserError(f"{role.name} has context parallelism, which needs kernels.layers=local")
             sharing = [shapes.get(other.name) for other in roles if other.layout_key == role.layout_key]
             if role.layout.expert > 1 and command != "score" and all(shape and not shape.experts for shape in sharing):
                 raise UserError(

@@ -7,6 +7,7 @@ from typing import Any
 from prime_megatron.config.yaml_text import read_yaml
 from prime_megatron.models.architecture import read_model_config
 from prime_megatron.models.files import REFERENCE_KEY
+from prime_megatron.runs.folder import CREDIT_MODELS
 
 
 def reference_in_run(config: Mapping[str, Any], role: str) -> str | None:
@@ -21,9 +22,10 @@ def reference_in_run(config: Mapping[str, Any], role: str) -> str | None:
 def trained_against(folder: Path) -> str | None:
     """Return the reference of the implicit PRM in a run's folder, or in an export. None for other language models."""
     folder = folder.absolute()
-    run_config = folder.parent / "config.yaml"
+    run = folder.parents[1] if folder.parent.name == CREDIT_MODELS else folder.parent
+    run_config = run / "config.yaml"
     reference = read_model_config(folder).get(REFERENCE_KEY)
-    if not reference and run_config.is_file() and (folder.parent / "metrics.jsonl").is_file():
+    if not reference and run_config.is_file() and (run / "metrics.jsonl").is_file():
         # Not through `load_config`, which would import the run's own code.
         return reference_in_run(read_yaml(run_config.read_text(encoding="utf-8")), folder.name)
     return reference
