@@ -86,7 +86,7 @@ def encode_steps(
     prompt: list[int],
     steps: Sequence[str],
     separator: str,
-    max_length: int,
+    max_length: int = 1 << 62,
     replies: Mapping[int, str] | None = None,
 ) -> PrmInput:
     """Tokenise each step and its separator apart, so that a score is always read at the same token."""
