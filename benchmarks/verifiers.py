@@ -58,8 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--responses", type=Path)
     responses = parser.parse_args().responses
-    if hasattr(os, "sched_setaffinity"):  # inherited, so this process and the graders share the one core
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # inherited, so the graders share this one core
 
     with Grader(RewardConfig(workers=1), needs_code=False) as grader:
         grade(grader, list(math_rows(FORMULAS, 20, 2, seed=0)))

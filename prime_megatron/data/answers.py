@@ -26,7 +26,7 @@ def is_missing(value: Any) -> bool:
 
 
 def number_text(value: int | float | Decimal) -> str:
-    """27.0 is "27", and 1e-07 is "0.0000001"."""
+    """Write a number without needless zeros or an exponent: 27.0 is "27", and 1e-07 is "0.0000001"."""
     text = format(Decimal(str(value)), "f")
     return text.rstrip("0").rstrip(".") if "." in text else text
 
@@ -36,12 +36,12 @@ def is_number(value: Any) -> bool:
 
 
 def as_given(value: Any) -> Any:
-    """verl's ground truth goes to users' reward functions, which expect it untouched."""
+    """Return verl's ground truth untouched, as users' reward functions expect it, or None if it is missing."""
     return None if is_missing(value) else value
 
 
 def final_answer(value: Any) -> Any:
-    """An answer column: the answer itself, or a worked solution that marks it."""
+    """Read an answer column, which holds the answer itself or a worked solution that marks it."""
     if is_missing(value):
         return None
     if is_number(value):
@@ -62,7 +62,7 @@ def final_answer(value: Any) -> Any:
 
 
 def listed_answer(value: Any) -> Any:
-    """OlympiadBench lists the parts of one answer, each between dollar signs."""
+    """Join the parts of one answer, which OlympiadBench lists, each between dollar signs."""
     if not isinstance(value, list):
         return final_answer(value)
     parts = (str(part) for part in map(final_answer, value) if part is not None)
@@ -70,7 +70,7 @@ def listed_answer(value: Any) -> Any:
 
 
 def solution_answer(value: Any) -> Any:
-    """MATH has only the worked solution. Prose that marks no answer has none."""
+    """Return the answer that a worked solution marks, as in MATH, or None if it marks none."""
     if isinstance(value, str) and "####" not in value:
         if BOX.search(value):
             return last_box(value)

@@ -18,7 +18,7 @@ _SOLUTION_IMPORT = re.compile(r"^\s*from solution import +(\([^)]*\)|[\w, ]+)", 
 
 
 def paired_tests(value: Any) -> Any:
-    """APPS' and TACO's `input_output`, left as JSON text if it is: some of its integers are too long to convert."""
+    """Check APPS' and TACO's `input_output`. JSON text stays text: some of its integers are too long to convert."""
     if is_missing(value) or value in ("{}", {}, "[]"):
         return None
     if read_tests(value) is None:
@@ -27,7 +27,7 @@ def paired_tests(value: Any) -> Any:
 
 
 def contest_tests(*groups: Any) -> Tests:
-    """CodeContests' public, private and generated tests, as one set."""
+    """Join CodeContests' public, private and generated tests into one set."""
     tests: Tests = {"inputs": [], "outputs": []}
     for group in groups:
         if is_missing(group):
@@ -51,14 +51,14 @@ def script_tests(test: Any, entry_point: Any = None, preamble: Any = None) -> Te
 
 
 def listed_asserts(asserts: Any, imports: Any, setup: Any) -> Tests | None:
-    """MBPP's. Its set-up code builds objects of the solution's classes, so it is part of the script."""
+    """Join MBPP's asserts into a script, after its set-up code, which builds objects of the solution's classes."""
     if not (lines := _lines(asserts)):
         return None
     return script_tests("\n".join([*_lines(imports), *_lines(setup), *lines]))
 
 
 def any_tests(value: Any, metadata: Any) -> Any:
-    """DeepCoder's `tests` has the form of whichever dataset the row came from."""
+    """Read DeepCoder's `tests`, which has the form of whichever dataset the row came from."""
     if isinstance(value, str) and not is_missing(value) and not value.lstrip().startswith(("{", "[")):
         return script_tests(value)
     if isinstance(value, list) and value and all(isinstance(line, str) for line in value):
@@ -81,7 +81,7 @@ def livecodebench_tests(public: Any, private: Any, metadata: Any) -> Any:
 
 
 def script_interface(script: str, question: str) -> str:
-    """What a question leaves out that a solution has to know: the names that the script calls."""
+    """Return a sentence on the names that the test script calls, if the question leaves them out."""
     if imports := _SOLUTION_IMPORT.findall(script):
         names = dict.fromkeys(
             part.split()[0] for each in imports for part in each.strip("()").split(",") if part.strip()
@@ -103,7 +103,7 @@ def _lines(value: Any) -> list[str]:
 
 
 def _unpacked(text: str) -> str:
-    """The one string in a base64, zlib-compressed pickle. The pickle is only disassembled, so no code of it runs."""
+    """Return the one string in a base64, zlib-compressed pickle. It is only disassembled, so no code runs."""
     try:
         inflater = zlib.decompressobj()
         pickled = inflater.decompress(base64.b64decode(text), MAX_UNPACKED_BYTES)

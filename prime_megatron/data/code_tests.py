@@ -16,7 +16,7 @@ _MENTIONS_TESTS = re.compile(rf"""\s*(?:\{{(?=\s*["']).*?["']{_KEY}|\[\s*\{{.*?[
 
 
 def read_tests(truth: Any) -> Tests | None:
-    """None if the ground truth is anything else, such as `{"x": 1}`. Raises `BadRow` for broken tests."""
+    """Return a ground truth's tests, or None if it is anything else. Raises `BadRow` for broken tests."""
     if isinstance(truth, str):
         if not _MENTIONS_TESTS.match(truth):
             return None
@@ -68,13 +68,13 @@ def _from_lists(values: Mapping[str, Any]) -> Tests:
 
 
 def _from_cases(cases: list[Mapping[str, Any]]) -> Tests:
-    """A list of objects with `input` and `output`, as DeepCoder and LiveCodeBench have."""
+    """Read tests from a list of objects with `input` and `output`, as DeepCoder and LiveCodeBench have."""
     name = cases[0].get("fn_name") or function_named(cases[0].get("metadata"))
     inputs, outputs = ([_plain(case[side]) for case in cases] for side in ("input", "output"))
     return _from_lists({"inputs": inputs, "outputs": outputs, "fn_name": name})
 
 
 def function_named(metadata: Any) -> str | None:
-    """LiveCodeBench names the function that its tests call in `metadata`."""
+    """Return the function that the tests call, which LiveCodeBench names in `metadata`."""
     metadata = parse_nested(metadata) if isinstance(metadata, str) and metadata.startswith("{") else metadata
     return metadata.get("func_name") if isinstance(metadata, Mapping) else None

@@ -101,7 +101,7 @@ def _data_files(folder: Path) -> list[Path]:
 
 
 def _label(file: Path) -> str:
-    """The file's name without suffixes and shard number; with its folder's, where it only names a split."""
+    """Return the file's name without suffixes and shard number, behind its folder's if it only names a split."""
     stem = re.sub(r"-\d+-of-\d+.*", "", Path(file.name.removesuffix(".gz")).stem)
     if stem.lower() in ("train", "test", "val", "validation", "dev"):
         folders = [part for part in file.absolute().parent.parts[1:] if part not in ("data", "..")]
@@ -110,7 +110,7 @@ def _label(file: Path) -> str:
 
 
 def _read_file(path: Path, known_columns: Collection[str]) -> Iterator[Block]:
-    """The content decides the format where it can, since downloads are often misnamed."""
+    """Yield a file's rows. Its content decides the format where it can, since downloads are often misnamed."""
     try:
         if not path.is_file():
             raise UserError(f"{path} is not a regular file. Save the rows to one first: every rank reads them.")
@@ -129,6 +129,12 @@ def _read_file(path: Path, known_columns: Collection[str]) -> Iterator[Block]:
                 shutil.copyfileobj(file, unzipped)
                 file = unzipped
             yield from table_blocks(_parquet_batches(file))
+    except UnicodeDecodeError as error:
+        before = error.object[max(0, error.start - 40) : error.start].decode(errors="ignore")
+        raise UserError(
+            f"{path} is not UTF-8 text: it has the byte {error.object[error.start]:#x} after {before!r}. "
+            "Save it as UTF-8, or as parquet."
+        ) from error
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         raise UserError(f"{path} cannot be read: {error}") from error
 

@@ -31,7 +31,7 @@ UNUSED_SECONDS = 7 * 24 * 3600
 
 
 class StoredTable:
-    """Batches with a `row` column. Mapped pages are let go after each read, or they would add up to the whole file."""
+    """A source's rows, in batches. Mapped pages are let go after each read, or they would add up to the file."""
 
     def __init__(self, batches: Iterable[pa.RecordBatch], mapping: mmap.mmap | None = None) -> None:
         self._mapping = mapping
@@ -46,7 +46,7 @@ class StoredTable:
         return self._releasing(batch[column] for batch in self._batches)
 
     def numbers(self, column: str) -> np.ndarray:
-        """A column's values, without its nulls."""
+        """Return a column's values, without its nulls."""
         return np.concatenate([np.array(chunk.drop_null()) for chunk in self.chunks(column)])
 
     def cell(self, column: str, index: int) -> Any:
@@ -69,13 +69,13 @@ class StoredTable:
 
 
 def locate(starts: np.ndarray, index: int) -> tuple[int, int]:
-    """Which of several consecutive parts holds `index`, and where in it."""
+    """Return which of several consecutive parts holds `index`, and where in it."""
     part = int(np.searchsorted(starts, index, side="right")) - 1
     return part, int(index - starts[part])
 
 
 def stored_table(source: Source, options: str, batches: Iterator[pa.RecordBatch]) -> StoredTable:
-    """The table of `batches`, which are not drawn if the cache has them. `options` is all else that they depend on."""
+    """Store `batches`, or map their cached copy without reading them. `options` is all else that they depend on."""
     files = [os.path.abspath(file) for file in source.files]
     entry = _digest(repr((files, source.name.partition("@")[2], source.split, options)))
     folder, version = cache_root() / "data", f"{entry}-{_state(source)}"
@@ -112,7 +112,7 @@ def _digest(text: str) -> str:
 
 
 def _state(source: Source) -> str:
-    """Changes with the source, even if its size and modification time are put back, and with the code that checks."""
+    """Return a digest that changes with the source's files, even if their times are put back, and with the readers."""
     stats = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in map(os.stat, source.files)]
     return _digest(repr((stats, _code_digest())))
 
@@ -130,7 +130,7 @@ def _map(file: Path) -> StoredTable:
 
 
 def _cached(folder: Path, version: str) -> StoredTable | None:
-    """None if there is no whole file: it is only a cache."""
+    """Map the cached copy of this version, or return None if there is no whole one."""
     for file in sorted(folder.glob(f"{version}-*.arrow")):
         with contextlib.suppress(OSError, ValueError):
             table = _map(file)
@@ -141,7 +141,7 @@ def _cached(folder: Path, version: str) -> StoredTable | None:
 
 
 def _remove_unused(folder: Path, entry: str) -> None:
-    """Earlier versions of the source, and what a killed writer left."""
+    """Remove earlier versions of the source, and what a killed writer left, once they are long unused."""
     for old in folder.glob(f"*{entry}-*"):
         with contextlib.suppress(FileNotFoundError):
             if time.time() - old.stat().st_mtime > UNUSED_SECONDS:

@@ -1,4 +1,4 @@
-"""JSONL, JSON arrays, CSV and TSV, as (line number, the row as JSON). Each reads a piece at a time."""
+"""Readers of JSONL, JSON, CSV and TSV. Each yields a row's line number and the row as JSON."""
 
 import csv
 import io
@@ -17,10 +17,10 @@ from prime_megatron.data.values import JSON_DECODER, BadRow, parse_json, preview
 from prime_megatron.errors import UserError
 
 MAX_ROW_CHARACTERS = 512 << 20
-_PIECE_CHARACTERS = 1 << 20
+_HEAD_CHARACTERS = 1 << 20
 _TITLE_LINES = 50
 _DELIMITERS = ",\t;|"
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_START = re.compile(r"[^\s,\ufeff]")
 # 1,250 is left alone, as a thousands separator is the likelier meaning in English-language data.
 _DECIMAL_COMMA = re.compile(r"-?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+),(\d\d?|\d{4,})|-?0,\d+")
 _ANSWER_COLUMNS = ("answer", "final_answer", "ground_truth", "expected_answer", "gt", "target")
@@ -30,66 +30,44 @@ Rows = Iterator[tuple[int, bytes]]
 
 
 def read_text(binary: IO[bytes], name: str, suffix: str, known_columns: Collection[str]) -> Rows:
-    """`known_columns` tell a table's header from the title above it."""
+    """Read a file in whichever of the formats it has. `known_columns` tell a table's header from a title above it."""
     start = binary.read(4)
     binary.seek(0)
-    # Undecodable bytes are kept until `_encode`, which knows their line.
-    with io.TextIOWrapper(binary, json.detect_encoding(start), errors="surrogateescape") as file:
-        head = file.read(_PIECE_CHARACTERS).lstrip()
+    if start == b"PK\3\4":
+        raise UserError(f"{name} is a spreadsheet or an archive. Save it as parquet, JSONL, JSON, CSV or TSV.")
+    with io.TextIOWrapper(binary, json.detect_encoding(start)) as file:
+        head = file.read(_HEAD_CHARACTERS).lstrip()
         file.seek(0)
-        if "\0" in head[:16] or start == b"PK\3\4":
-            kind = "a spreadsheet or an archive" if start == b"PK\3\4" else "a binary file"
-            raise UserError(f"{name} is {kind}. Save it as parquet, JSONL, JSON, CSV or TSV.")
+        if "\0" in head[:16]:
+            raise UserError(f"{name} is a binary file. Save it as parquet, JSONL, JSON, CSV or TSV.")
         if not head:
             return
         if suffix in (".csv", ".tsv") or (suffix not in (".json", ".jsonl", ".ndjson") and head[0] not in "[{"):
             yield from _table(file, name, known_columns)
         elif head[0] == "[" or re.match(r"\{[ \t]*\n", head):
-            yield from _json_values(file, name)
+            yield from _json_values(file.read(), name)
         else:
             for number, line in enumerate(_lines(file, name), 1):
                 if line := line.strip().lstrip("\ufeff"):  # files joined with `cat` have marks in the middle
-                    yield number, _encode(line, name, number)
+                    yield number, line.encode()
 
 
 def _lines(file: TextIO, name: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise _too_long(name, number)
+            raise UserError(
+                f"{name}, line {number}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters."
+            )
         yield line
 
 
-def _too_long(name: str, line: int) -> UserError:
-    return UserError(f"{name}, line {line}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.")
-
-
-def _encode(text: str, name: str, line: int) -> bytes:
-    try:
-        return text.encode()
-    except UnicodeEncodeError as error:
-        line += text.count("\n", 0, error.start)
-        raise UserError(f"{name}, line {line}: the text is not UTF-8. Save the file with that encoding.") from error
-
-
-def _json_values(file: TextIO, name: str) -> Rows:
-    """The elements of an array, or objects that follow each other over several lines each.
-
-    `json.load` would hold the whole file, and a streaming library gives neither a row's line nor its own text.
-    """
-    text, at, line, in_array = "", 0, 1, False
-    while True:
-        between = _BETWEEN_ROWS.match(text, at)
-        assert between is not None
-        line += between[0].count("\n")
-        at = between.end()
-        if at == len(text):
-            text, at = file.read(_PIECE_CHARACTERS), 0
-            if text:
-                continue
-            if in_array:
-                raise UserError(f"{name}, line {line}: the file ends before the array's closing bracket.")
-            return
-        if text[at] == ("]" if in_array else "["):
+def _json_values(text: str, name: str) -> Rows:
+    """Yield the elements of an array, or objects that follow each other over several lines each, as jq writes them."""
+    at, line, in_array = 0, 1, False
+    while start := _START.search(text, at):
+        line += text.count("\n", at, start.start())
+        at = start.start()
+        if start[0] == ("]" if in_array else "["):
             at, in_array = at + 1, not in_array
             continue
         try:
@@ -97,20 +75,15 @@ def _json_values(file: TextIO, name: str) -> Rows:
         except RecursionError as error:
             raise UserError(f"{name}, line {line}: the JSON is nested too deeply.") from error
         except json.JSONDecodeError as error:
-            # Where a piece ends inside a row, the parser stops at the cut, or at the start of the last string.
-            cut = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
-            if len(text) - at > MAX_ROW_CHARACTERS:
-                raise _too_long(name, line) from error
-            if cut and (more := file.read(max(_PIECE_CHARACTERS, len(text) - at))):
-                text, at = text[at:] + more, 0
-                continue
-            line += text.count("\n", at, error.pos)
-            raise UserError(f"{name}, line {line}: not valid JSON ({error.msg.removesuffix(' at')}).") from error
-        if end - at > MAX_ROW_CHARACTERS:
-            raise _too_long(name, line)
-        yield line, _encode(text[at:end], name, line)
+            raise UserError(
+                f"{name}, line {error.lineno}: not valid JSON ({error.msg.removesuffix(' at')})."
+            ) from error
+        yield line, text[at:end].encode()
         line += text.count("\n", at, end)
         at = end
+    if in_array:
+        line += text.count("\n", at)
+        raise UserError(f"{name}, line {line}: the file ends before the array's closing bracket.")
 
 
 def _table(file: TextIO, name: str, known_columns: Collection[str]) -> Rows:
@@ -124,7 +97,6 @@ def _table(file: TextIO, name: str, known_columns: Collection[str]) -> Rows:
     line = skipped + 1
     try:
         header = [cell.strip() for cell in next(reader)]
-        _encode("".join(header), name, line)
         names = [column_name(cell) for cell in header]
         if twice := [column for column in names if column in known_columns and names.count(column) > 1]:
             raise UserError(f"{name}, line {line}: two columns are named {twice[0]!r}.")
@@ -138,7 +110,6 @@ def _table(file: TextIO, name: str, known_columns: Collection[str]) -> Rows:
             stripped = [cell.lstrip("\ufeff").strip() for cell in cells]
             # Tables joined with `cat` repeat the header, and one copied from a chat ends with its fence.
             if any(stripped) and stripped not in (header, ["```"]):
-                _encode("".join(cells), name, line)
                 if delimiter == ";":
                     _refuse_decimal_commas(names, stripped, f"{name}, line {line}")
                 row = itertools.zip_longest(header, cells)
@@ -181,7 +152,7 @@ def _cell_value(header: str, cell: str) -> Any:
 
 
 def _find_header(lines: list[str], name: str, known_columns: Collection[str]) -> tuple[int, str]:
-    """The first line, and the delimiter, that give the most known column names."""
+    """Return the index of the line, and the delimiter, that give the most known column names."""
 
     def fit(candidate: tuple[int, str]) -> tuple[int, bool, bool]:
         line, delimiter = candidate

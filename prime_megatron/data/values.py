@@ -10,7 +10,7 @@ class BadRow(ValueError):
 
 
 def _integer(digits: str) -> int | str:
-    """APPS has integers that are longer than Python converts."""
+    """Convert an integer, or keep its digits if it is longer than Python converts, as some in APPS are."""
     return digits if 0 < sys.get_int_max_str_digits() < len(digits) else int(digits)
 
 

@@ -19,7 +19,7 @@ _task = Task("", "", None)
 
 
 def follow_run(settings: dict[str, Any], task: Task) -> None:
-    """Before a call of a user's function: grade as the run would, with what verl's signature cannot carry."""
+    """Make `compute_score` grade as the run would, with what verl's signature cannot carry to it."""
     global _settings, _task
     _settings, _task = settings, task
 
@@ -49,7 +49,7 @@ def submit_builtin(data_source: str, response: str, ground_truth: Any, thinking_
 
 @atexit.register
 def close_builtin() -> None:
-    """End the processes. The next call starts new ones."""
+    """End the processes behind `compute_score`. Its next call starts new ones."""
     global _pool
     with _lock:
         pool, _pool = _pool, None
@@ -58,7 +58,7 @@ def close_builtin() -> None:
 
 
 def _forget_after_fork() -> None:
-    """A forked child has none of the pool's threads."""
+    """Drop the pool in a forked child, which has none of its threads."""
     global _pool, _lock
     _pool, _lock = None, threading.Lock()
 

@@ -5,7 +5,6 @@ trainer's `__main__` or fork its memory. So each thread here drives one plain su
 """
 
 import contextlib
-import math
 import os
 import pickle
 import queue
@@ -14,7 +13,6 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import Any
 
 from prime_megatron.errors import RunError, UserError
@@ -23,23 +21,18 @@ from prime_megatron.rewards.task import Grade, Task, TimeLimit
 from prime_megatron.support.processes import start_helper
 
 STARTUP_SECONDS = 300.0
-"""For a process to start or to import a library, which can be slow on a cluster's shared disk."""
+"""The time that a process gets to start or to import a library, which is slow on a cluster's shared disk."""
 
 _POLL_SECONDS = 0.05
 
 
-def available_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this job may use: its CPU affinity, lowered to its container's quota if it has one."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if (cgroup / "cpu.max").is_file():
-        quota, period = (cgroup / "cpu.max").read_text().split()
-        if quota != "max":
-            cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+def available_cores() -> int:
+    """Return the number of cores that this job may run on, which is its CPU affinity."""
+    return len(os.sched_getaffinity(0))
 
 
 class _Process:
-    """One grading process. On Linux it dies with the thread that made it."""
+    """One grading process. It dies with the thread that made it."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         ours, theirs = Pipe()
@@ -49,7 +42,7 @@ class _Process:
         self.greeting = pickle.dumps(dict(settings))
 
     def ask(self, request: bytes, limit: TimeLimit, closing: threading.Event) -> Any:
-        """The reply. Before it, the process may send another time limit for the work that it begins."""
+        """Send a request and return its result. Meanwhile the process may send the time limit of its next work."""
         self._connection.send_bytes(request)
         deadline = Deadline(limit.seconds, [self._process.pid])
         while not closing.is_set():
@@ -63,8 +56,8 @@ class _Process:
         raise EOFError
 
     def kill(self) -> str:
-        """End it, with whatever a reward function started, and say how it ended."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a zombie
+        """End the process, with whatever a reward function started, and say how it ended."""
+        with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         status = self._process.wait()
         self._connection.close()
@@ -72,7 +65,7 @@ class _Process:
 
 
 class _Slot:
-    """A grading process, replaced whenever it hangs or dies."""
+    """A place for one grading process, which is replaced whenever it hangs or dies."""
 
     def __init__(self, settings: Mapping[str, Any], closing: threading.Event) -> None:
         self._settings = settings
@@ -110,7 +103,7 @@ class _Slot:
 
 
 class Pool:
-    """Up to `size` processes, which start on demand or at `warm`. `settings` is a `RewardConfig` as a dict."""
+    """A pool of up to `size` grading processes, started on demand. `settings` is a `RewardConfig` as a dict."""
 
     def __init__(self, settings: Mapping[str, Any], size: int) -> None:
         self.size = size

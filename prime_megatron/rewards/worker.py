@@ -1,10 +1,8 @@
 """A grading process, the other end of pool.py. It imports only what its tasks turn out to need."""
 
 import functools
-import math
 import os
 import resource
-import signal
 import sys
 import traceback
 from multiprocessing.connection import Connection
@@ -42,7 +40,6 @@ class _Worker:
             self._function = RewardFunction(config)
 
     def grade(self, task: Task) -> Grade:
-        _end_self_after(self._usual.seconds)
         try:
             if self._function:
                 return self._function(task)
@@ -50,30 +47,27 @@ class _Worker:
                 return Grade(0.0, 0.0, "no_ground_truth")
             if not isinstance(task.ground_truth, str) or len(task.ground_truth) > 100_000:
                 self._allow(TimeLimit(_LOADING_SECONDS))
-            reply, tests = answer_text(task.response, task.thinking_opened), read_tests(task.ground_truth)
+            text, tests = answer_text(task.response, task.thinking_opened), read_tests(task.ground_truth)
             if tests is None and task.ability != "code":
-                return self._grade_math(reply, task)
+                return self._grade_math(text, task)
             if not tests:
                 raise ValueError(f"a code problem's ground truth holds no tests: {task.ground_truth!r:.200}")
-            return self._grade_code(reply, tests)
+            return self._grade_code(text, tests)
         except (Exception, SystemExit):  # noqa: BLE001 - a verifier's failure is reported to the trainer, which counts it
             error = traceback.format_exc()[-_MAX_ERROR_CHARACTERS:]
             return Grade.of(0.0, self._config.wrong_score, "error", error=error)
-        finally:
-            signal.alarm(0)
 
     def _allow(self, limit: TimeLimit) -> None:
         """Have the pool kill this process if the work that follows takes longer."""
         self._connection.send(limit)
-        _end_self_after(limit.seconds)
 
-    def _grade_math(self, reply: str, task: Task) -> Grade:
+    def _grade_math(self, text: str, task: Task) -> Grade:
         config = self._config
         gold = extraction.gold_answer(task.ground_truth)
         if config.math_answer == "marked":
-            answer = extraction.marked_answer(reply, gold)
+            answer = extraction.marked_answer(text, gold)
         else:
-            answer = None if task.truncated else extraction.last_number(reply)
+            answer = None if task.truncated else extraction.last_number(text)
         if answer is None:
             return Grade.of(0.0, config.wrong_score)
         right = comparison.compare(gold, answer, functools.cache(self._load_algebra))
@@ -88,13 +82,13 @@ class _Worker:
         self._allow(self._usual)
         return equivalence
 
-    def _grade_code(self, reply: str, tests: Tests) -> Grade:
+    def _grade_code(self, text: str, tests: Tests) -> Grade:
         from prime_megatron.rewards.code.extraction import find_program
         from prime_megatron.rewards.code.verifier import grade_program
         from prime_megatron.rewards.sandbox import open_sandbox
 
         config = self._config
-        if (program := find_program(reply)) is None:
+        if (program := find_program(text)) is None:
             return Grade.of(0.0, config.wrong_score)
         if self._sandbox is None or not self._sandbox.alive:
             self._sandbox = open_sandbox(config)
@@ -104,15 +98,10 @@ class _Worker:
         return grade_program(program, tests, self._sandbox, config)
 
 
-def _end_self_after(seconds: float) -> None:
-    if sys.platform != "linux":  # no signal comes on the parent's death, so stuck work has to end itself
-        signal.alarm(math.ceil(4 * seconds))
-
-
 def _limit_memory() -> None:
-    """An answer such as 2^{10^{11}} can make sympy take gigabytes well within the time limit."""
+    """Cap this process's memory: an answer such as 2^{10^{11}} makes sympy take gigabytes within the time limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    if sys.platform == "linux" and soft == resource.RLIM_INFINITY:
+    if soft == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_AS, (_SYMPY_MEMORY_BYTES, hard))
 
 

@@ -11,7 +11,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def start_helper(module: str, descriptor: int) -> subprocess.Popen:
-    """Runs the module's `main`, with the descriptor and this process's id as arguments."""
+    """Start a process that runs the module's `main`, with the descriptor and this process's id as arguments."""
     # An editable install may find the package through an import hook, in which case it is not on the path.
     path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
     script = f"import sys; sys.path[:] = sys.argv[3:]; from {module} import main; main()"
@@ -25,9 +25,8 @@ def start_helper(module: str, descriptor: int) -> subprocess.Popen:
 
 
 def follow_parent(parent: int) -> None:
-    """In a helper: die with the thread that started it, on Linux, and of no signal that is meant for the trainer."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    """Make this helper process die with the thread that started it, and ignore signals meant for the trainer."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(0)
     # A scheduler signals every process of a job, and the trainer still needs its helpers to finish its step and save.

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from prime_megatron.data import code_columns as code_columns
-from prime_megatron.data import text_files
 from prime_megatron.data.answers import solution_answer
 from prime_megatron.data.stream import messages_for
 from prime_megatron.errors import UserError
@@ -132,12 +131,6 @@ def test_a_dot_among_decimal_commas_is_noted(load):
     (note,) = (note for note in load("question;answer\na;2,5\nb;1.250\nc;1.25\n", "a.csv").notes() if "ambig" in note)
     assert ": 1. The first: " in note and "line 3" in note
     assert not [note for note in load("question,answer\na,2.5\nb,1.250\n", "b.csv").notes() if "ambig" in note]
-
-
-def test_a_row_of_an_array_has_the_same_limit(load, monkeypatch):
-    monkeypatch.setattr(text_files, "MAX_ROW_CHARACTERS", 100)
-    with pytest.raises(UserError, match="line 2: the row is longer than the limit of 100"):
-        load(f'[{{"question": "a"}},\n{{"question": "{"b" * 200}"}}]', "a.json")
 
 
 def test_the_reader_and_the_verifier_agree_on_boxes_and_on_what_is_code(load):

@@ -4,7 +4,7 @@ import io
 import json
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prime_megatron.data import text_files
@@ -84,7 +84,7 @@ def test_the_content_decides_the_format(load, pairs, text, name):
         (JSONL + "[1]\n", "a.jsonl", "line 4: a row must be a JSON object"),
         (JSONL + '{"question": "\\ud83d"}\n', "a.jsonl", "line 4: .* surrogate"),
         (JSONL + '{"question": ' + "[" * 100_000 + "\n", "a.jsonl", "line 4: .* nested too deeply"),
-        (JSONL.encode("cp1252"), "a.jsonl", "line 2: the text is not UTF-8"),
+        (JSONL.encode("cp1252"), "a.jsonl", "is not UTF-8 text: it has the byte 0x80 after .* is 5 "),
         (ARRAY.replace('"-3"', "minus"), "a.json", "line 12: not valid JSON"),
         (ARRAY.replace("1 - 4?", " "), "a.json", "line 10: the question is empty"),
         (ARRAY[:-1], "a.json", "line 14: the file ends before"),
@@ -108,23 +108,19 @@ def test_what_is_wrong_is_named_with_file_and_line(load, content, name, message)
         load(content, name)
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
-def test_a_row_has_a_size_limit(load, monkeypatch, name):
+def test_a_line_has_a_size_limit(load, monkeypatch):
     monkeypatch.setattr(text_files, "MAX_ROW_CHARACTERS", 100)
-    monkeypatch.setattr(text_files, "_PIECE_CHARACTERS", 16)
-    row = {"question": "x" * 1000}
     with pytest.raises(UserError, match="line 1: the row is longer than the limit of 100"):
-        load(json.dumps([row] if name == "a.json" else row), name)
+        load([{"question": "x" * 1000}])
 
 
-TEXTS = st.sampled_from(["", "a", '"]},\n\\', "é😀", "a longer text, which no piece holds whole " * 2])
+TEXTS = st.sampled_from(["", "a", '"]},\n\\', "é😀"])
 VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXTS, st.lists)
 
 
-@settings(derandomize=True, max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
-@given(st.lists(st.dictionaries(TEXTS, VALUES, max_size=3), max_size=4), st.integers(4, 40), st.sampled_from([None, 1]))
-def test_an_array_reads_the_same_wherever_its_pieces_end(monkeypatch, rows, piece, indent):
-    monkeypatch.setattr(text_files, "_PIECE_CHARACTERS", piece)
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.dictionaries(TEXTS, VALUES, max_size=3), max_size=4), st.sampled_from([None, 1]))
+def test_an_array_gives_its_elements(rows, indent):
     file = io.BytesIO(json.dumps(rows, indent=indent).encode())
     assert [json.loads(row) for _, row in text_files.read_text(file, "a", ".json", ())] == rows
 

@@ -1,4 +1,3 @@
-import sys
 import time
 
 import psutil
@@ -6,8 +5,6 @@ import pytest
 
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.rewards.sandbox import sandbox_report
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 def require_sandbox():

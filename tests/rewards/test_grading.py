@@ -14,7 +14,7 @@ from prime_megatron.rewards.grading import Grader
 from prime_megatron.rewards.pool import available_cores
 from prime_megatron.rewards.task import Grade
 from prime_megatron.settings.reward import RewardConfig
-from tests.rewards.support import boxed, eventually, fenced, gone, linux_only, prompt, require_sandbox
+from tests.rewards.support import boxed, eventually, fenced, gone, prompt, require_sandbox
 
 SIGNATURE = "def score(data_source, solution_str, ground_truth, extra_info=None):\n"
 
@@ -193,7 +193,6 @@ def test_endless_gradings_leave_no_process_or_descriptor(tmp_path):
     assert me.num_fds() <= before[1]
 
 
-@linux_only
 @pytest.mark.parametrize("task", ["function", "auto", "none"])
 def test_nothing_outlives_a_killed_trainer(tmp_path, task):
     if task == "auto":
@@ -229,12 +228,9 @@ grader.submit(row, {fenced("while True: pass")!r}, False).result()
     assert not list((tmp_path / "tmp").iterdir())
 
 
-@linux_only
-def test_the_pool_follows_affinity_quota_and_ranks(tmp_path):
+def test_the_pool_follows_affinity_and_ranks():
     cores = os.sched_getaffinity(0)
-    assert available_cores(tmp_path) == len(cores)
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    assert available_cores(tmp_path) == 1
+    assert available_cores() == len(cores)
     with Grader(RewardConfig(), needs_code=False, ranks_on_node=2 * len(cores)) as running:
         assert running.describe().startswith("1 grading process a rank")
     os.sched_setaffinity(0, {min(cores)})

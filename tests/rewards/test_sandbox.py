@@ -19,9 +19,6 @@ from prime_megatron.rewards.sandbox.runner import Limits
 from prime_megatron.rollout.environments.python import PythonTool
 from prime_megatron.settings.reward import RewardConfig
 from prime_megatron.settings.rollout import RolloutConfig
-from tests.rewards.support import linux_only
-
-pytestmark = linux_only
 
 LIMITS = Limits(test_seconds=20, script_seconds=20, memory_bytes=2**28, output_bytes=2**20, threads=4)
 CONFINING = ["bubblewrap", "bubblewrap without Landlock", "seccomp", "seccomp without Landlock"]
@@ -204,6 +201,3 @@ def test_no_isolation_must_be_accepted(monkeypatch):
     with pytest.raises(UserError, match=r"forbidden here.*reward\.sandbox=none"):
         choose_tier("auto")
     assert sandbox_report()[0] == choose_tier("none") == "none"
-    monkeypatch.setattr(sys, "platform", "darwin")
-    with pytest.raises(UserError, match="need Linux"):
-        choose_tier("none")

@@ -1,34 +1,34 @@
-"""Finding the program in a reply."""
+"""Finding the program in the answer text."""
 
 import ast
 import re
 import textwrap
 import warnings
 
-from prime_megatron.rewards.reply import tagged_answer
+from prime_megatron.rewards.answer_tags import tagged_answer
 
 _PYTHON_TAGS = ("python", "python3", "py", "py3")
 _OPENING = re.compile(r"(?<!`)(`{3,})[ \t]*([\w+#.-]*)[ \t]*$")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def find_program(reply: str) -> str | None:
+def find_program(text: str) -> str | None:
     """The last block of Python that is a program, as against a sample run, a use of one or a quotation from one.
 
     A block that builds on an earlier one's definitions is joined to it. None if the last block is left open.
     """
     program = ""
-    for block in _code_blocks(reply.replace("\r\n", "\n")):
+    for block in _code_blocks(text.replace("\r\n", "\n")):
         program = _after(program, block) if program else block
     return program if program.strip() else None
 
 
-def _code_blocks(reply: str) -> list[str]:
-    """Those marked as Python or, if none is, those not marked at all; or else what `<answer>` tags hold."""
+def _code_blocks(text: str) -> list[str]:
+    """Return the blocks marked as Python, or else those not marked at all, or else what `<answer>` tags hold."""
     blocks: dict[str, list[str]] = {}
     lines: list[str] = []
     fence = tag = ""
-    for line in reply.split("\n"):
+    for line in text.split("\n"):
         if fence:
             code, found, rest = line.partition(fence)
             rest = rest.lstrip("`")
@@ -45,13 +45,13 @@ def _code_blocks(reply: str) -> list[str]:
             tag = "python" if opening[2].lower() in _PYTHON_TAGS else opening[2]
     if fence and tag == "python":
         return []
-    if not blocks and "<answer>" in reply:
-        return [textwrap.dedent(tagged_answer(reply, reply.rindex("<answer>")))]
+    if not blocks and "<answer>" in text:
+        return [textwrap.dedent(tagged_answer(text, text.rindex("<answer>")))]
     return blocks.get("python") or blocks.get("", [])
 
 
 def _after(program: str, block: str) -> str:
-    """The program, once `block` has followed it."""
+    """Return the program as it stands once `block` has followed it."""
     own_lines, earlier_lines = ({line.strip() for line in code.splitlines()} - {""} for code in (block, program))
     tree, earlier = _parse(block), _parse(program)
     if tree is None:  # a broken program withdraws the earlier one all the same
@@ -82,7 +82,7 @@ def _parse(code: str) -> ast.Module | None:
 
 
 def _bound(tree: ast.Module) -> set[str]:
-    """Every name that the code gives a value, in whichever scope."""
+    """Return every name that the code gives a value, in whichever scope."""
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, _DEFINITIONS):

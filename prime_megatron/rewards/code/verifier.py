@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from prime_megatron.settings.reward import RewardConfig
 
 MAX_TIMEOUTS = 2
-"""After so many, a program's remaining tests count as failed: an endless loop must not cost the limit 200 times."""
+"""After this many time-outs a program's remaining tests fail, so an endless loop does not cost them all."""
 FLOAT_TOLERANCE = 1e-6
 
 _VOTED_CHARACTERS = 1 << 16
@@ -80,12 +80,12 @@ def _as_text(value: Any) -> str:
 
 
 def _words(text: str) -> Iterator[tuple[bool, str]]:
-    """Each word, after whether it starts a new line."""
+    """Yield each word of an output, with whether it starts a new line."""
     return ((_LINE_BREAK.search(word[1]) is not None, word[2]) for word in _WORD.finditer(text))
 
 
 def same_output(output: str, expected: str) -> bool:
-    """Word by word, up to the first difference. Spacing and blank lines do not count; a decimal may be slightly off."""
+    """Compare two outputs word by word. Spacing and blank lines do not count; a decimal may be slightly off."""
     output, expected = output.strip(), expected.strip()
     if output == expected:
         return True

@@ -1,4 +1,4 @@
-"""Finding the answer in a reply, and in a ground truth."""
+"""Finding the answer in the answer text, and in a ground truth."""
 
 import math
 import re
@@ -8,13 +8,13 @@ from typing import Any
 from prime_megatron.data.boxes import BOX, box_content
 from prime_megatron.data.reprs import parse_repr
 from prime_megatron.data.values import BadRow
+from prime_megatron.rewards.answer_tags import tagged_answer
 from prime_megatron.rewards.math import words
 from prime_megatron.rewards.math.comparison import has_more_parts, normal_form
 from prime_megatron.rewards.math.numbers import MAX_ANSWER_CHARACTERS
-from prime_megatron.rewards.reply import tagged_answer
 
 MAX_BOXES = 64
-"""Of one list."""
+"""The most boxes that are joined into one list."""
 
 _MARK = re.compile(
     r"(?:^|(?=[\\<#a]))"  # most characters start no mark, and this tells so at once
@@ -43,38 +43,38 @@ _CORRECTING = {"but", "wait", "actually", "instead", "rather", "mistake", "wrong
 _POINTING = {"see", "as", "shown", "given", "boxed", "box", "in", "the", "above"}
 
 
-def marked_answer(reply: str, gold: str = "") -> str | None:
-    r"""What the last `\boxed{}`, `<answer>`, `Answer:` line or `####` holds. None if that mark is empty or left open.
+def marked_answer(text: str, gold: str = "") -> str | None:
+    r"""Return what the last `\boxed{}`, `<answer>`, `Answer:` line or `####` holds, or None if it is empty or open.
 
-    Boxes in a row are one list. So are all the boxes of a reply, if the words before the last one say that it adds a
+    Boxes in a row are one list. So are all the boxes of a response, if the words before the last one say that it adds a
     value, or if they correct nothing and the ground truth has more parts than that box.
     """
-    marks = list(_MARK.finditer(reply))
+    marks = list(_MARK.finditer(text))
     boxes = [mark for mark in marks[-4 * MAX_BOXES :] if mark.lastgroup == "box"][-MAX_BOXES:]
-    boxed = _boxed_answer(reply, boxes, gold) if boxes else ""
+    boxed = _boxed_answer(text, boxes, gold) if boxes else ""
     # In mid-line it is often prose ("to check the answer: ..."), so it counts only where there is no other mark.
     for mark in reversed([mark for mark in marks if mark.lastgroup != "aside"] or marks):
         if mark.lastgroup == "box":
             answer = boxed
         elif mark.lastgroup == "tag":
-            answer = _without_markdown(" ".join(tagged_answer(reply, mark.start()).split()))
-        elif mark.lastgroup == "hashes" and (heading := _HEADING.match(reply, mark.end())) and (boxes or heading[1]):
+            answer = _without_markdown(" ".join(tagged_answer(text, mark.start()).split()))
+        elif mark.lastgroup == "hashes" and (heading := _HEADING.match(text, mark.end())) and (boxes or heading[1]):
             continue  # Markdown
         else:
-            answer = _without_markdown(_LINE.match(reply, mark.end())[1].partition("</answer>")[0])  # type: ignore[index]
+            answer = _without_markdown(_LINE.match(text, mark.end())[1].partition("</answer>")[0])  # type: ignore[index]
         if boxed and _restates(answer, boxed):
             answer = boxed
         return answer if 0 < len(answer) <= MAX_ANSWER_CHARACTERS else None
     return None
 
 
-def last_number(reply: str) -> str | None:
-    numbers = _NUMBER_IN_TEXT.findall(reply)
+def last_number(text: str) -> str | None:
+    numbers = _NUMBER_IN_TEXT.findall(text)
     return numbers[-1] if numbers and len(numbers[-1]) <= MAX_ANSWER_CHARACTERS else None
 
 
 def gold_answer(ground_truth: Any) -> str:
-    """A ground truth as text. It may be a number, a list of an answer's parts, or a solution with a marked answer."""
+    """Return a ground truth as text. It may be a number, a list of parts, or a solution with a marked answer."""
     if hasattr(ground_truth, "tolist"):  # from numpy
         ground_truth = ground_truth.tolist()
     if isinstance(ground_truth, str) and "".join(ground_truth[:20].split()).startswith(("['", '["')):
@@ -89,18 +89,18 @@ def gold_answer(ground_truth: Any) -> str:
     raise ValueError(f"a math ground truth is text or a number, not {ground_truth!r:.200}")
 
 
-def _boxed_answer(reply: str, boxes: list[re.Match[str]], gold: str) -> str:
-    last, _ = box_content(reply, boxes[-1].end())
+def _boxed_answer(text: str, boxes: list[re.Match[str]], gold: str) -> str:
+    last, _ = box_content(text, boxes[-1].end())
     if len(boxes) == 1 or not 0 < len(last) <= MAX_ANSWER_CHARACTERS:
         return last
-    contents, ends = zip(*(box_content(reply, box.end()) for box in boxes), strict=True)
+    contents, ends = zip(*(box_content(text, box.end()) for box in boxes), strict=True)
     first = len(boxes) - 1
     while first and 0 <= boxes[first].start() - ends[first - 1] < 80:
-        if not _BETWEEN_BOXES.fullmatch(reply, ends[first - 1], boxes[first].start()):
+        if not _BETWEEN_BOXES.fullmatch(text, ends[first - 1], boxes[first].start()):
             break
         first -= 1
     if first == len(boxes) - 1:
-        between = {word.strip(".,:;!*$") for word in reply[ends[-2] : boxes[-1].start()].lower().split()}
+        between = {word.strip(".,:;!*$") for word in text[ends[-2] : boxes[-1].start()].lower().split()}
         adds = len(between) <= 12 and between & _ADDING and not between & _CONCLUDING
         corrects = len(between) <= 24 and between & _CORRECTING
         if not corrects and (adds or has_more_parts(gold, last)):

@@ -17,12 +17,12 @@ _BOOTSTRAP = (
 
 
 def site_packages() -> list[str]:
-    """Programs may import what is installed, such as numpy. `.pth` files are not followed: they lead to users' code."""
+    """Return the folders of installed packages. `.pth` files are not followed, since they lead to users' code."""
     return [os.path.realpath(folder) for folder in site.getsitepackages() if os.path.isdir(folder)]
 
 
 def _library_path() -> list[str]:
-    """The folders of shared libraries on LD_LIBRARY_PATH, which a Python from a cluster's module system needs."""
+    """Return the library folders on LD_LIBRARY_PATH, which a Python from a cluster's module system needs."""
     folders = map(Path, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
     named = (folder for folder in folders if folder.is_absolute() and folder.name in ("lib", "lib64"))
     return [str(folder) for folder in named if glob.glob("*.so*", root_dir=folder)]

@@ -38,7 +38,7 @@ class Limits:
 @dataclass(frozen=True)
 class Execution:
     finished: bool
-    """It ended well, within every limit."""
+    """Whether the program ended well, within every limit."""
     timed_out: bool
     seconds: float
     output: str
@@ -57,7 +57,7 @@ def _read(file: int) -> str:
 
 
 class Sandbox:
-    """Runs one program at a time. `tier` is `bubblewrap`, `seccomp` or `none`."""
+    """A sandbox that runs one program at a time. `tier` is `bubblewrap`, `seccomp` or `none`."""
 
     def __init__(self, tier: str, limits: Limits) -> None:
         self._limits = limits
@@ -123,19 +123,19 @@ class Sandbox:
         self.close()
 
     def run_program(self, code: str, stdin: str, preamble: str = "") -> Execution:
-        """The output is what it prints."""
+        """Run a program on `stdin`. The output is what it prints."""
         return self._run_alone({"kind": "program", "code": code, "preamble": preamble}, stdin.replace("\r\n", "\n"))
 
     def run_cell(self, code: str) -> Execution:
-        """The output is what it prints and raises, and the value of a last expression; however it ends."""
+        """Run code as a notebook's cell. The output is what it prints and raises, and its last expression's value."""
         return self._run_alone({"kind": "cell", "code": code}, keep_output=True)
 
     def run_call(self, code: str, name: str, arguments: Sequence[Any], preamble: str = "") -> Execution:
-        """The output is what the function returns, as JSON."""
+        """Call a function of the program. The output is what it returns, as JSON."""
         return self._run_alone({"kind": "call", "code": code, "preamble": preamble, "name": name, "args": arguments})
 
     def run_script(self, code: str, script: str, entry_point: str | None, preamble: str) -> Execution:
-        """The script runs in a process of its own, and calls the program over a socket. Finished means passed."""
+        """Run a test script in a process of its own, which calls the program over a socket. Finished means passed."""
         shared = {"preamble": preamble, "entry_point": entry_point}
         script_end, program_end = socket.socketpair()
         with (

@@ -38,7 +38,7 @@ class _Comparison(ctypes.Structure):
 
 
 def _rules(may_write: bool) -> Iterator[tuple[str, tuple[int, int, int] | None]]:
-    """Calls to allow, each with an optional condition (argument, mask, value)."""
+    """Yield the system calls to allow, each with an optional condition (argument, mask, value)."""
     for name in _ALLOWED.split():
         yield name, None
     yield "clone", (0, _CLONE_THREAD, _CLONE_THREAD)
@@ -59,7 +59,7 @@ def _rules(may_write: bool) -> Iterator[tuple[str, tuple[int, int, int] | None]]
 
 
 def compile_filter(may_write: bool) -> bytes:
-    """The BPF program. `may_write` is for when mounts or Landlock decide where. Raises OSError without libseccomp."""
+    """Compile the filter. With `may_write`, mounts or Landlock decide where. Raises OSError without libseccomp."""
     library = ctypes.CDLL("libseccomp.so.2")
     library.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(library.seccomp_init(ctypes.c_uint32(_FAIL)))

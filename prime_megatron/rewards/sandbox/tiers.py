@@ -1,6 +1,5 @@
 """Which isolation works on this machine, found by running a program in it."""
 
-import sys
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -24,8 +23,6 @@ except OSError:
 
 @cache
 def why_unavailable(tier: str) -> str | None:
-    if sys.platform != "linux":
-        return "it needs Linux"
     try:
         with Sandbox(tier, _PROBE_LIMITS) as sandbox:
             outcome = sandbox.run_program(_PROBE, "")
@@ -35,9 +32,7 @@ def why_unavailable(tier: str) -> str | None:
 
 
 def choose_tier(wanted: str) -> str:
-    """The tier that `reward.sandbox` resolves to. `auto` takes none in which a program can read the user's files."""
-    if sys.platform != "linux":
-        raise UserError("code tasks need Linux, where generated programs can be confined; math tasks work here")
+    """Return the tier that `reward.sandbox` means here. `auto` takes only one that hides the user's files."""
     if wanted == "none":
         return wanted
     candidates = _TIERS if wanted == "auto" else (wanted,)
@@ -84,7 +79,7 @@ def describe_tier(tier: str) -> str:
 
 
 def sandbox_report() -> tuple[str, str]:
-    """The tier that `reward.sandbox: auto` gives here and what it guards, or `none` and why."""
+    """Return the tier that `reward.sandbox: auto` gives here and what it guards, or `none` and why."""
     try:
         tier = choose_tier("auto")
     except UserError as error:

@@ -9,7 +9,7 @@ MAX_STRETCH = 3
 
 
 def threads_of(pid: int) -> list[str]:
-    """Empty where there is no /proc, or once the process is gone."""
+    """Return a process's threads, or none once it is gone."""
     try:
         return os.listdir(f"/proc/{pid}/task")
     except OSError:
@@ -17,7 +17,7 @@ def threads_of(pid: int) -> list[str]:
 
 
 def _seconds_queued(pid: int) -> float:
-    """How long the process has waited for a core: the longest wait among its threads, 0 if the kernel does not say."""
+    """Return the longest wait for a core among a process's threads, or 0 if the kernel does not say."""
     longest = 0
     for thread in threads_of(pid):
         try:
@@ -29,7 +29,7 @@ def _seconds_queued(pid: int) -> float:
 
 
 class Deadline:
-    """Counts the time that processes spend running or sleeping, and not the time that they wait for a core."""
+    """A time limit that counts running and sleeping, and not the time that processes wait for a core."""
 
     def __init__(self, seconds: float, pids: Sequence[int]) -> None:
         self._seconds = seconds
@@ -46,7 +46,7 @@ class Deadline:
         return self.wall_seconds - self._excused
 
     def passed(self) -> bool:
-        """To be polled. The kernel's counters are first read at the first poll, which quick work never reaches."""
+        """Say whether the limit has passed. Quick work ends before the first call, which reads the counters."""
         queued = sum(map(_seconds_queued, self._pids))
         if self._queued_before is None:
             self._queued_before = queued

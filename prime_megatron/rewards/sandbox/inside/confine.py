@@ -38,7 +38,7 @@ def _syscall(*arguments: int | bytes | None) -> int:
 
 
 def landlock_version() -> int:
-    """0 if the kernel has no Landlock."""
+    """Return the kernel's Landlock version, or 0 if it has none."""
     return max(0, _syscall(_CREATE_RULESET, None, 0, 1))
 
 
@@ -55,7 +55,7 @@ def _landlock_ruleset(readable: list[str], scratch: str) -> int:
 
 
 class Confinement:
-    """Prepared once in the supervisor, and entered by each of its children."""
+    """The limits and filters of a sandbox, which the supervisor prepares once and each of its children enters."""
 
     def __init__(self, setup: Setup) -> None:
         readable = setup["readable"]

@@ -18,9 +18,9 @@ class Setup(TypedDict):
     make_scratch: bool
     site_packages: list[str]
     readable: list[str] | None
-    """For Landlock. None: do without it."""
+    """The paths that Landlock lets a program read, or None to do without Landlock."""
     seccomp: str
-    """A BPF program in hexadecimal. Empty: do without it."""
+    """The seccomp filter as a BPF program in hexadecimal, or empty to do without one."""
     memory_bytes: int
     output_bytes: int
     threads: int

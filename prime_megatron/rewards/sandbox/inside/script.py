@@ -16,7 +16,7 @@ Unusable = Callable[[str], NoReturn]
 
 
 def check(job: dict[str, Any], names: dict[str, Any], file: int, complaints: int) -> int:
-    """Returns the exit status."""
+    """Run a problem's test script, and return its process's exit status."""
 
     def unusable(reason: str) -> NoReturn:
         os.write(complaints, reason.encode(errors="replace"))
