@@ -3,7 +3,6 @@
 import ctypes
 import json
 import os
-import platform
 import socket
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -153,8 +152,6 @@ def _require_equal(what: str, values_and_places: list[list[str]]) -> None:
 
 
 def _tune_for_cpu(ranks: int) -> None:
-    if platform.libc_ver()[0] != "glibc":
-        return
     mallopt, m_trim_threshold, m_mmap_threshold, m_mmap_max = ctypes.CDLL(None).mallopt, -1, -3, -4
     if ranks == 1:
         # By default each large tensor is mapped and unmapped, and a step spends a tenth of its time on page faults.
