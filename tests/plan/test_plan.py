@@ -1,6 +1,5 @@
 import json
 import os
-import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -142,7 +141,6 @@ def test_state_is_exact_under_data_tensor_and_pipeline_parallelism(models):
     on_ranks(2, compare_all, models)
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="measures the resident set through glibc and /proc")
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["17M grpo tensor=2", "7M grpo data=2"])
 def test_the_peak_is_within_a_fifth_of_measured_steps(case):
