@@ -1,6 +1,7 @@
 """A step's responses as a source of credit sees them. Each field is computed when it is first read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -39,6 +40,22 @@ class CreditBatch:
     def __init__(self, ragged: Batch, reader: BatchReader) -> None:
         self.ragged, self._reader, self.n = ragged, reader, ragged.n
         self.max_response_length, self.beat = reader.max_response_length, reader.beat
+        self._is_in_update = False
+
+    @contextmanager
+    def in_update(self) -> Iterator[None]:
+        """Mark the time in which a model trains on this batch, and its loss is called."""
+        self.require_no_update()
+        self._is_in_update = True
+        try:
+            yield
+        finally:
+            self._is_in_update = False
+
+    def require_no_update(self) -> None:
+        """Refuse a pass from within a loss: only some ranks call a loss, and they would wait for the others."""
+        if self._is_in_update:
+            raise UserError("A loss cannot run a model. Compute that tensor before `update`, and use `rows.take` on it")
 
     def pad(self, values: Tensor) -> Tensor:
         """Lay [tokens] out as [rows, tokens]."""

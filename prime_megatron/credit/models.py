@@ -120,12 +120,14 @@ class LanguageModel(SourceModel):
 
         With `questions`, one for each row, the same responses are read after those questions instead.
         """
+        batch.require_no_update()
         return batch.pad(self.worker.outputs(batch.ragged if questions is None else batch.under(questions)))
 
     def update(self, batch: "CreditBatch", loss: RowLoss) -> Metrics:
         """Train on `loss(log_probs, rows)`. Returns the mean `loss` and `grad_norm`, `skipped_updates` and `lr`."""
         self._require_training()
-        return self.worker.learn(batch.ragged, loss)
+        with batch.in_update():
+            return self.worker.learn(batch.ragged, loss)
 
 
 class ValueModel(SourceModel):
@@ -135,12 +137,14 @@ class ValueModel(SourceModel):
 
     def values(self, batch: "CreditBatch") -> "Tensor":
         """Return the value of the response so far, before each token, [rows, tokens]."""
+        batch.require_no_update()
         return batch.pad(self.worker.outputs(batch.ragged))
 
     def update(self, batch: "CreditBatch", loss: RowLoss) -> Metrics:
         """Train on `loss(values, rows)`. Returns the mean `loss` and `grad_norm`, `skipped_updates` and `lr`."""
         self._require_training()
-        return self.worker.learn(batch.ragged, loss)
+        with batch.in_update():
+            return self.worker.learn(batch.ragged, loss)
 
 
 class StepModel(SourceModel):
@@ -167,6 +171,7 @@ class StepModel(SourceModel):
         """
         from prime_megatron.credit.step_rewards import on_step_ends
 
+        batch.require_no_update()
         scored = self.worker.step_rewards(batch.ragged, None)
         return batch.pad(on_step_ends(batch.ragged, scored, scored.scores.masked_fill(~scored.mask, float("nan"))))
 

@@ -66,6 +66,9 @@ class TokenModelWorker(LanguageWorker):
             return self._of_head(self.model.infer(sequences_of(batch), self.scoring.budget))
 
     def learn(self, batch: Batch, loss: RowLoss) -> Metrics:
+        # A trial call, so that a field of the batch which needs a pass is computed now, and not inside a pack.
+        first = LossRows(batch, [0], 0, torch.device("cpu"))
+        self._checked(loss(torch.zeros(first.mask.shape), first), 1, needs_gradient=False)
         parts = list(batch.parts(self.role.prompts_per_update)) * self.role.epochs
         return self.summarize([self.update(part, loss, rows.start) for part, rows, _ in parts])
 

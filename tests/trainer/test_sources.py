@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from prime_megatron.backend.learner import Learner
 from prime_megatron.cli import main
 from prime_megatron.config import load_config
 from prime_megatron.errors import RunError, UserError
@@ -65,7 +66,10 @@ class Wrong(CreditSource):
         return eval(self.code) if self.code != "0" else batch.log_probs
 
     def learn(self, batch):
-        self.model.update(batch, lambda outputs, rows: eval(self.loss))
+        self.model.update(batch, lambda outputs, rows: eval(self.loss, {"self": self, "batch": batch}, locals()))
+
+class First(Wrong):
+    learns_first = True
 """
 ALONE = ["algorithm={name: grpo, advantage: none}", "data.val_files=[]"]
 TRAINED = [
@@ -163,6 +167,16 @@ def test_learn_sees_the_outputs_from_before_the_update_at_no_further_pass(toy, m
     assert len(calls) == passes and (source.live - log_probs).abs().max() > 1e-3
 
 
+def test_a_loss_that_first_reads_the_policys_log_probs_gets_them_before_its_own_pass(toy, monkeypatch):
+    order, infer, backward = [], PolicyWorker.log_probs_and_entropy, Learner.backward
+    monkeypatch.setattr(PolicyWorker, "log_probs_and_entropy", lambda *given: order.append("policy") or infer(*given))
+    monkeypatch.setattr(Learner, "backward", lambda *given: order.append("update") or backward(*given))
+    source_after_a_step(
+        toy, *ALONE, "credit.x.source=OWN:First", "credit.x.loss=(outputs - rows.take(batch.log_probs)).sum(1)"
+    )
+    assert order == ["policy", "update", "update"]
+
+
 def test_the_policy_reads_each_response_after_its_own_new_question(toy):
     source, inputs = source_after_a_step(toy, *ALONE, "credit.x.source=OWN:Asks")
     prompts = source.batch.ragged.prompts
@@ -227,6 +241,7 @@ def test_sources_with_trained_models_give_one_result_under_every_layout(toy, tra
         ("code=LanguageModel().log_probs(batch)", "is not loaded"),
         ("loss=outputs.sum()", r"Wrong\.learn\): The loss of x\.model must return one number for each"),
         ("loss=rows.mask.sum(1)", "has no gradient"),
+        ("loss=self.policy.log_probs(batch)", "A loss cannot run a model"),
         ("loss=rows.take(3)", r"rows\.take needs a tensor of the whole batch"),
     ],
 )
@@ -265,7 +280,7 @@ def test_an_example_runs_as_its_docstring_says(toy, tmp_path, name):
         each.replace("examples/", f"{ROOT}/examples/") for each in re.findall(r"[\w.]+=\S+", text.split('"""')[1])
     ]
     if name == "hinted_teacher":
-        settings.append("credit.hint.text==")  # the toy's tokenizer has eight characters
+        settings.append("credit.hint.text='='")  # the toy's tokenizer has eight characters
     record = read_metrics(train(toy, tmp_path, *settings[1:], "data.val_files=[]"))[-1]
     (spread,) = (value for key, value in record.items() if key.endswith("/advantage_std"))
     assert spread > 0 and record["actor/grad_norm"] > 0 and len(text.splitlines()) < 40
