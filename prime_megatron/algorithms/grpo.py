@@ -6,7 +6,7 @@ from prime_megatron.algorithms.common import by_group, masked
 
 
 def compute_grpo_advantage(scores: Tensor, response_mask: Tensor, n: int, *, divide_by_std: bool = True) -> Tensor:
-    """On all of a row's tokens: its score less its group's mean, in standard deviations (Dr. GRPO: as it is)."""
+    """Give each token its row's score less the group's mean, in standard deviations unless `divide_by_std` is off."""
     groups = by_group(scores.double(), n)
     # Relative to the first score, a group of equal ones is exactly 0, where their rounded mean would not be.
     groups = groups - groups[:, :1]

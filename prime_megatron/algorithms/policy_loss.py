@@ -29,7 +29,7 @@ def row_weights(counts: Tensor, loss_agg_mode: str, width: int) -> Tensor:
 def agg_loss(
     loss_mat: Tensor, loss_mask: Tensor, loss_agg_mode: str = "token-mean", *, weights: Tensor | None = None
 ) -> Tensor:
-    """Token losses as one number. For a micro-batch's share of an update, pass each token's `row_weights` of it."""
+    """Average token losses. For a micro-batch's share of an update, pass each token's `row_weights` as `weights`."""
     if weights is not None:
         return masked(loss_mat * weights, loss_mask).sum()
     weights = row_weights(loss_mask.count_nonzero(-1), loss_agg_mode, loss_mask.shape[-1])
@@ -53,14 +53,14 @@ def vanilla(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: 
 
 
 def gspo(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Tensor, config: Any) -> TokenLosses:
-    """Every token has its response's mean ratio as its value, and its own gradient, so advantages may vary in a row."""
+    """GSPO's loss. Each token takes the value of its response's mean ratio, and keeps its own gradient."""
     mean = masked(log_probs - old_log_probs, mask).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
     loss, clipped = _clip((log_probs - log_probs.detach() + mean.detach()).clamp(max=10).exp(), advantages, config)
     return TokenLosses(loss, clipped, torch.zeros_like(clipped))
 
 
 def cispo(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Tensor, config: Any) -> TokenLosses:
-    """Caps a token's weight, so that no token loses its gradient."""
+    """CISPO's loss. It caps a token's weight in place of clipping it, so that no token loses its gradient."""
     ratio, cap = _log_ratio(log_probs, old_log_probs).detach().exp(), option(config, "cispo_ratio_cap", 5.0)
     return TokenLosses(-ratio.clamp(max=cap) * advantages * log_probs, ratio > cap, torch.zeros_like(ratio > cap))
 
@@ -69,7 +69,7 @@ LOSSES = {"vanilla": vanilla, "gspo": gspo, "cispo": cispo}
 
 
 def importance_weights(old_log_probs: Tensor, rollout_log_probs: Tensor, cap: float | Tensor) -> Tensor:
-    """Truncated importance sampling: the trainer's probability over the engine's."""
+    """Return the trainer's probability over the engine's, capped and without a gradient."""
     return (old_log_probs - rollout_log_probs).exp().clamp(max=cap).detach()
 
 
@@ -94,7 +94,7 @@ def compute_policy_loss_vanilla(
     config: Any = None,
     rollout_log_probs: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns (pg_loss, pg_clipfrac, ppo_kl, pg_clipfrac_lower)."""
+    """Compute PPO's clipped loss, as verl does. Returns (pg_loss, pg_clipfrac, ppo_kl, pg_clipfrac_lower)."""
     log_prob = masked(log_prob, response_mask)
     loss, clipped, dual_clipped = vanilla(log_prob, old_log_prob, advantages, response_mask, config)
     if (cap := option(config, "tis_imp_ratio_cap", -1)) > 0 and rollout_log_probs is not None:

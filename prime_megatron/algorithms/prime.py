@@ -16,7 +16,7 @@ NORM_EPS = 1e-6
 def compute_implicit_rewards(
     q: Tensor, response_mask: Tensor, beta: float, norm: str = "batch_norm", *, granularity: str = "token"
 ) -> Tensor:
-    """β·q on every token but the last (`token`), or β·Σq on the last (`whole`)."""
+    """Return PRIME's rewards: β·q on every token but the last (`token`), or β·Σq on the last (`whole`)."""
     if norm not in ("batch_norm", "none") or granularity not in ("token", "whole"):
         raise ValueError(f"norm is 'batch_norm' or 'none', granularity 'token' or 'whole'; got {norm}, {granularity}")
     rewards, last = beta * masked(q, response_mask), last_token_mask(response_mask)
@@ -35,7 +35,7 @@ def noise_share(q: Tensor, rounding_variance: float) -> float:
 
 
 def dpo_targets(q_sums: Tensor, acc: Tensor, n: int) -> tuple[Tensor, Tensor]:
-    """[rows] each: whether a response is pushed up (+1) or down (-1), and the mean Q that it is compared with."""
+    """Return, for each row, whether it is pushed up (+1) or down (-1), and the mean Q that it is compared with."""
     q_sums, acc = by_group(q_sums.detach(), n), by_group(acc.float(), n)
     mixed = (acc != acc[:, :1]).any(1, keepdim=True)
     # In float64, and with a margin, so that an accuracy equal to the mean is not above it by rounding.
@@ -90,7 +90,7 @@ def pair_accuracy(q_sums: Tensor, acc: Tensor, n: int) -> Tensor:
 
 
 def leave_one_out(rewards: Tensor, positions: Tensor, n: int) -> Tensor:
-    """One source's rewards on its positions, less a baseline from the group's mean rewards."""
+    """Subtract from one source's rewards, on its positions, a baseline from the group's mean rewards."""
     # In float64: a group of equal outcomes must give 0, not rounding noise for the whitening to blow up.
     rewards = masked(rewards.double(), positions)
     means = by_group(rewards.sum(-1) / positions.count_nonzero(-1).clamp(min=1), n)

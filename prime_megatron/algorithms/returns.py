@@ -7,7 +7,7 @@ from prime_megatron.algorithms.common import masked
 
 
 def compute_return(token_level_rewards: Tensor, eos_mask: Tensor, method: str = "sum", gamma: float = 1.0) -> Tensor:
-    """At each valid position, the discounted `sum` or the `min` of the valid rewards from there on."""
+    """Return, at each valid position, the discounted `sum` or the `min` of the valid rewards from there on."""
     if method == "min":
         return masked(lowest_ahead(token_level_rewards, eos_mask), eos_mask)
     if method != "sum":
@@ -24,6 +24,6 @@ def compute_return(token_level_rewards: Tensor, eos_mask: Tensor, method: str = 
 
 
 def lowest_ahead(values: Tensor, mask: Tensor) -> Tensor:
-    """At every position, the minimum over the masked positions from there on; 0 when none is left."""
+    """Return, at each position, the minimum over the masked positions from there on, or 0 if none is left."""
     lowest = values.masked_fill(~mask.bool(), torch.inf).flip(-1).cummin(-1).values.flip(-1)
     return lowest.masked_fill(lowest == torch.inf, 0.0)

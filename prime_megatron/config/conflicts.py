@@ -86,7 +86,7 @@ def _of_the_recipe(config: Config) -> Iterator[str]:
 
 
 def _loss_without_advantages(config: Config) -> str | None:
-    """What may give a response a gradient although its advantages are 0."""
+    """Name the setting, if any, that gives a response a gradient although its advantages are 0."""
     if config.actor.entropy_coef:
         return "actor.entropy_coef"
     if config.algorithm.kl_coef and config.algorithm.kl_in == "loss":

@@ -91,7 +91,7 @@ _OURS = {
 
 
 def our_key(key: str, known: list[str]) -> str | None:
-    """What stands here for one of verl's keys. None if it is not one of those."""
+    """Return our key or advice for one of verl's keys, or None if `key` is not one of those."""
     key = key.lstrip("+")  # Hydra's mark of an added key
     if (same := key.removeprefix("actor_rollout_ref.")) in known:
         return same

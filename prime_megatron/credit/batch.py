@@ -135,7 +135,7 @@ class CreditBatch:
     def responses(self) -> list[str]:
         """The responses' text, with an environment's replies."""
         transcripts = map(self.ragged.transcript, range(len(self._prompts)))
-        return [self._reader.tokenizer.decode(transcript.token_ids.tolist()) for transcript in transcripts]
+        return [self._reader.tokenizer.decode(list(map(int, transcript.token_ids))) for transcript in transcripts]
 
     @cached_property
     def ground_truths(self) -> list[Any]:

@@ -17,7 +17,7 @@ PADDED_TOKENS_AT_A_TIME = 1 << 20
 
 
 def row_mask(lengths: Tensor) -> Tensor:
-    """[rows, longest row]"""
+    """Return the mask, [rows, longest row], that is true on the real tokens of rows with these lengths."""
     return torch.arange(int(lengths.max())) < lengths[:, None]
 
 
@@ -39,26 +39,26 @@ class Batch:
     lengths: PerRow
     truncated: PerRow
     acc: PerRow
-    """NaN where the reward function gave none. A run that reads it refuses such grades."""
+    """Each response's accuracy, or NaN if the reward function gave none. A run that needs it refuses a NaN."""
     scores: PerRow
-    """What the reward function gave."""
+    """Each response's reward, without the length penalty."""
     penalties: PerRow
-    """For length; 0 or less."""
+    """Each response's length penalty, which is 0 or less."""
     tokens: PerToken
     rollout_log_probs: PerToken
     ages: PerToken
-    """Steps since the weights that generated the token."""
+    """How many steps old the weights are that generated each token."""
     old_log_probs: PerToken | None = None
     ref_log_probs: PerToken | None = None
     experts: PerToken | None = None
-    """[tokens, layers * experts per token]: what the engine chose. Rank 0 alone holds them; elsewhere [tokens, 0]."""
+    """The experts that the engine chose, [tokens, layers * experts per token]. Ranks but the first have [tokens, 0]."""
     transcripts: list[Transcript] | None = None
-    """For each row. None if there is no reply in the batch."""
+    """Each row's tokens with the environment's replies. None if there is no reply in the batch."""
     out_of_bounds: PerRow | None = None
     """Whether the row's group only fills up the step, with an accuracy outside the filter's bounds."""
 
     def without_replies(self, transcripts: list[Transcript]) -> "Batch":
-        """From a batch whose rows are these transcripts."""
+        """Return this batch, whose rows are these transcripts, with only the model's own tokens."""
         own = torch.from_numpy(np.concatenate([each.is_own for each in transcripts]))
         per_token = {name: values[own] for name, values, by_row in self._tensors() if not by_row}
         lengths = torch.tensor([int(each.is_own.sum()) for each in transcripts])
@@ -70,14 +70,14 @@ class Batch:
         return Transcript(self.tokens[self.offsets[row] : self.offsets[row + 1]].numpy())
 
     def _tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
-        """Each with whether it has a value for each row."""
+        """Yield each tensor field's name and value, and whether it has an entry for each row rather than each token."""
         for each in fields(self):
             if isinstance(value := getattr(self, each.name), Tensor):
                 yield each.name, value, each.type in (PerRow, PerRow | None)
 
     @cached_property
     def offsets(self) -> Tensor:
-        """[rows + 1]: where each row starts among the tokens."""
+        """Where each row starts among the tokens, and where the last one ends: [rows + 1]."""
         return torch.cat([self.lengths.new_zeros(1), self.lengths.cumsum(0)])
 
     @property
@@ -86,7 +86,7 @@ class Batch:
 
     @cached_property
     def mask(self) -> Tensor:
-        """[rows, longest row]. Only for a few groups at a time: see `padded_parts`."""
+        """True on real tokens, [rows, longest row]. Pad a few groups at a time: see `padded_parts`."""
         return row_mask(self.lengths)
 
     def pad(self, values: Tensor) -> Tensor:
@@ -99,13 +99,13 @@ class Batch:
         return torch.stack([row.sum() for row in self.rows(values)])
 
     def marks(self, positions: Sequence[Sequence[int]]) -> Tensor:
-        """[tokens]: true at the given positions of each row."""
+        """Return a mask, [tokens], that is true at the given positions of each row."""
         marks = torch.zeros(len(self.tokens), dtype=torch.bool)
         marks[[start + at for start, row in zip(self.offsets.tolist(), positions, strict=False) for at in row]] = True
         return marks
 
     def parts(self, groups: int | None) -> Iterator[tuple["Batch", slice, slice]]:
-        """Consecutive parts of so many groups (None: one part), each with its rows and its tokens in this batch."""
+        """Split the batch into parts of so many groups, or None for one. Yields each with its rows and tokens here."""
         groups = groups or len(self.prompts)
         for start in range(0, len(self.prompts), groups):
             prompts = self.prompts[start : start + groups]
@@ -116,7 +116,7 @@ class Batch:
             yield replace(self, prompts=prompts, transcripts=transcripts, **cut), rows, tokens  # type: ignore[arg-type]
 
     def padded_parts(self) -> Iterator[tuple["Batch", slice, slice]]:
-        """Parts that are small enough to pad."""
+        """Split the batch as `parts` does, into parts that are small enough to pad."""
         return self.parts(max(1, PADDED_TOKENS_AT_A_TIME // (self.n * int(self.lengths.max()))))
 
 
@@ -124,7 +124,7 @@ class Batch:
 class StepRewards:
     steps: list[Steps]
     unscored: int
-    """Steps that are too long for the PRM's context. `mask` is false for them."""
+    """How many steps are too long for the PRM's context. `mask` is false for them."""
     # [rows, most steps]
     mask: Tensor
     scores: Tensor

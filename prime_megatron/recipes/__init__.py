@@ -18,7 +18,7 @@ RECIPES: dict[str, type[Recipe]] = {
     "distill": Distill,
 }
 ESTIMATORS: dict[str, type[Recipe]] = {"rloo": Rloo, "grpo": Grpo, "dr_grpo": DrGrpo}
-"""For `algorithm.advantage`."""
+"""The estimators that `algorithm.advantage` can name."""
 
 
 def find_recipe(name: str) -> type[Recipe]:

@@ -25,7 +25,7 @@ def check_grades(groups: Sequence[Sequence[Grade]]) -> None:
 
 
 class FailureWarnings:
-    """Tells of each kind of failure once."""
+    """Words a warning for failed gradings, once for each kind of failure."""
 
     def __init__(self) -> None:
         self._told: set[str] = set()
@@ -48,7 +48,7 @@ def _check_majority(failed: Sequence[Grade], grades: Sequence[Grade]) -> None:
 
 
 def _kind(grade: Grade) -> str:
-    """Where it was raised and its type, without the message, which often quotes the response."""
+    """Identify an error by its place and type. Its message is left out, since it often quotes the response."""
     lines = str(grade.error).strip().splitlines() or [""]
     places = [at for at, line in enumerate(lines) if line.startswith('  File "')]
     rest = lines[places[-1] :] if places else lines

@@ -20,7 +20,7 @@ _PASS_OR_FAIL = {1.0: 1.0, 0.0: 0.0, -1.0: 0.0}
 
 
 class RewardFunction:
-    """`reward.function`, inside a grading process."""
+    """Calls `reward.function` inside a grading process, and turns its result into a grade."""
 
     def __init__(self, config: "RewardConfig") -> None:
         self._settings = {**vars(config), "function": None}
@@ -48,12 +48,12 @@ def _components(result: dict[str, Any]) -> dict[str, float]:
 
 
 def _is_number(value: Any) -> bool:
-    """Python's, NumPy's or torch's."""
+    """Return whether `value` is a single number of Python, NumPy or torch."""
     return hasattr(value, "__float__") and not isinstance(value, str) and getattr(value, "shape", ()) == ()
 
 
 def adapt(function: Callable[..., Any], kwargs: Mapping[str, Any] | None = None) -> Callable[[Task], Any]:
-    """Call it by keyword as verl does, or by position if its parameters have other names. It may be `async`."""
+    """Wrap a reward function, which may be `async`, to take a task. Arguments go by verl's names or by position."""
     signature, kwargs = inspect.signature(function), kwargs or {}
     for positional, total in ((0, 4), (4, 4), (0, 3), (3, 3)):
         names = _PARAMETERS[positional:total]
@@ -81,7 +81,7 @@ def adapt(function: Callable[..., Any], kwargs: Mapping[str, Any] | None = None)
 
 
 def read_result(result: Any) -> dict[str, Any]:
-    """A function's result as a dict whose `score`, and `acc` if it has one, are finite floats."""
+    """Return a reward function's result as a dict whose `score`, and `acc` if it has one, are finite floats."""
     fields = dict(result) if isinstance(result, Mapping) else {"score": result}
     if "score" not in fields:
         raise ValueError(f"the reward function returned a dict without 'score' (its keys: {list(fields)})")

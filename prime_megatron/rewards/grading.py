@@ -54,7 +54,7 @@ class Grader:
         return self._pool.submit(Task(prompt.data_source, response, *row, truncated, thinking_opened))
 
     def failed(self, status: Status, error: str) -> Future[Grade]:
-        """For a response that never gets to a grading, through no fault of its own."""
+        """Return the grade of a response that never gets to a grading, because its environment failed."""
         future: Future[Grade] = Future()
         future.set_result(Grade.of(0.0, self._wrong_score, status, error=error))
         return future

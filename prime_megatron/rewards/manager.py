@@ -48,7 +48,7 @@ class DAPORewardManager:
             )
 
     def __call__(self, data: DataProto, return_dict: bool = False) -> Any:
-        """A float32 [rows, response length] tensor, or with `return_dict` that and `reward_extra_info`."""
+        """Return the rewards, [rows, response length], or with `return_dict` those and `reward_extra_info`."""
         rewards, extra_info = (data.batch["rm_scores"], {}) if "rm_scores" in data.batch else self._score(data)
         return {"reward_tensor": rewards, "reward_extra_info": extra_info} if return_dict else rewards
 
@@ -108,7 +108,7 @@ def _builtin_results(tasks: Sequence[Task]) -> list[dict[str, Any]]:
 
 
 def _read_buffer(config: Any) -> OverlongBufferConfig:
-    """Other keys, such as verl's `log`, are ignored, and so is everything about a buffer that is off."""
+    """Read the overlong buffer's settings. Unknown keys, such as verl's `log`, are ignored."""
     keys = OverlongBufferConfig.model_fields
     if not isinstance(config, Mapping):
         config = {key: getattr(config, key) for key in keys if hasattr(config, key)}

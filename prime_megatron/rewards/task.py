@@ -40,7 +40,7 @@ class Grade:
     """The further numbers that a reward function returned."""
 
     def as_result(self) -> dict[str, Any]:
-        """As a reward function returns it."""
+        """Return this grade as the dict that a reward function would return."""
         return {key: value for key, value in vars(self).items() if key != "components"} | self.components
 
     @classmethod
@@ -58,13 +58,13 @@ class Grade:
 
 
 class TimeLimit(NamedTuple):
-    """Sent by a grading process before a piece of work that `usual` is not for."""
+    """A new time limit, which a grading process sends before work that the usual limit does not suit."""
 
     seconds: float
     name: str = "its time limit"
 
     @classmethod
     def usual(cls, settings: Mapping[str, Any]) -> "TimeLimit":
-        """In force from the start of every grading."""
+        """Return the limit that is in force from the start of every grading."""
         key = "function_timeout_seconds" if settings["function"] else "math_timeout_seconds"
         return cls(settings[key], f"reward.{key}")

@@ -30,7 +30,7 @@ _PROCESS_LABELS = {"reward/process": "process reward", "prm/score": "PRM score o
 class Collapse(NamedTuple):
     message: str
     since: int
-    """The step at which it began."""
+    """The step at which the collapse began."""
 
 
 class _Point(NamedTuple):
@@ -40,13 +40,13 @@ class _Point(NamedTuple):
 
 
 class _Shift(NamedTuple):
-    """The median of the last few steps against that of the steps before, so that one odd batch is none."""
+    """A watched change in a metric. Medians of recent and earlier steps are compared, so one odd batch is ignored."""
 
     metric: str
     label: str
-    """As the report's chart is called."""
+    """The metric's name in a warning, which is that of its chart in the report."""
     limit: Callable[[float], float]
-    """From the earlier level."""
+    """Maps the earlier level to the one beyond which the change is a collapse."""
     steps: int
     advice: str
 
@@ -86,12 +86,12 @@ _SHIFTS = (
 
 
 class CollapseDetector:
-    """A function of the records alone, so a resumed run rebuilds it by replaying `metrics.jsonl`."""
+    """Watches a run's metrics for collapse. A resumed run rebuilds it by replaying `metrics.jsonl`."""
 
     def __init__(self) -> None:
         self._history: dict[str, deque[_Point]] = defaultdict(lambda: deque(maxlen=HISTORY_STEPS))
         self._episodes: dict[object, float] = {}
-        """What has been warned of, and the level that ends its episode."""
+        """The warnings that stand, each with the level at which its metric counts as recovered."""
         self._best: dict[str, _Point] = {}
         self._step = 0
 
@@ -101,7 +101,7 @@ class CollapseDetector:
         return bool(self._episodes)
 
     def observe(self, record: Record) -> list[Collapse]:
-        """The warnings that this step sets off."""
+        """Take in a step's metrics, and return the warnings that they set off."""
         self._step = record.get("step", self._step + 1)
         accuracy = finite(record.get("reward/acc"))
         watched = {"reward/acc", "val/acc", *_PROCESS_LABELS, *(shift.metric for shift in _SHIFTS)}
@@ -117,7 +117,7 @@ class CollapseDetector:
         return [each for each in found if each]
 
     def _in_episode(self, key: object, metric: str, level: float, rose: bool = False) -> bool:
-        """On recovery the metric's history restarts, so that the episode is no baseline."""
+        """Return whether this warning has been given. On recovery it is lifted, and the metric's history restarts."""
         if key not in self._episodes:
             return False
         if level <= self._episodes[key] if rose else level >= self._episodes[key]:
@@ -187,7 +187,7 @@ class CollapseDetector:
         return self._check_fall("val/acc", "held-out accuracy", point, point.value, margin)
 
     def _check_fall(self, metric: str, label: str, candidate: _Point, now: float, margin: float) -> Collapse | None:
-        """To under half of its best. It is left unsaid while another warning stands."""
+        """Warn when accuracy falls below half of its best value, unless another warning already stands."""
         best = self._best[metric] = max(self._best.get(metric, candidate), candidate, key=lambda each: each.value)
         if self._in_episode(metric, metric, now):
             return None
@@ -208,7 +208,7 @@ class CollapseDetector:
 
 
 def _onset(history: Sequence[_Point], was: float, now: float) -> int:
-    """The first of the last steps that have all gone a good part of the way from `was` to `now`."""
+    """Return the first of the last steps that have all gone a good part of the way from `was` to `now`."""
     onset = history[-1].step
     for each in reversed(history):
         if (each.value - was) / (now - was) < 0.15:

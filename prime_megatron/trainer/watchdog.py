@@ -19,7 +19,7 @@ _REFERENCE_PATHS = (
 
 
 class Watchdog:
-    """Each method returns the reason to save and stop the run, or None. Counts start anew in a resumed run."""
+    """Finds reasons to save and stop a run. Each check returns one or None. A resumed run starts counting anew."""
 
     def __init__(self, config: Config, gap: EngineGap, dtype: torch.dtype) -> None:
         self._config = config
@@ -28,7 +28,7 @@ class Watchdog:
         self._idle_steps = 0
 
     def check_gap(self, gap: float | None) -> str | None:
-        """Raises `RunError` if the engine has never agreed with the trainer, since there is then nothing to save."""
+        """Check the log-prob gap. If the engine has never agreed with the trainer, this raises `RunError`."""
         if gap is None:  # the step had no fresh tokens
             return None
         if not gap > self._gap_limit:
@@ -46,7 +46,7 @@ class Watchdog:
     def check_advantages(
         self, groups: Sequence[Group], advantages: Tensor, update: Mapping[str, float], is_last_step: bool, step: int
     ) -> str | None:
-        """A run that is shorter than the limit gets the reason at its last step, if none of its steps had a signal."""
+        """Count steps without a gradient. A run shorter than the limit is told at its end, if it had no other."""
         needs_advantages = "actor.loss" not in self._config.own_code
         is_idle = update.get("actor/grad_norm") == 0 or (needs_advantages and not advantages.any())
         self._idle_steps = self._idle_steps + 1 if is_idle else 0

@@ -18,7 +18,7 @@ def check_shape(label: str, result: Any, mask: Tensor) -> None:
 
 
 def checked_tensor(label: str, result: Any, mask: Tensor, *inputs: Tensor) -> Tensor:
-    """One finite value for each token. A function is not blamed if one of these `inputs` is not finite either."""
+    """Require a finite value for each token, unless one of the function's `inputs` is not finite either."""
     check_shape(label, result, mask)
     if not torch.isfinite(result[mask]).all() and all(torch.isfinite(each[mask]).all() for each in inputs):
         raise UserError(f"{label} returned a value that is not finite")

@@ -44,6 +44,6 @@ class EngineGap:
         return MAX_LOGPROB_GAP[torch.bfloat16 if self.has_fp8_cache else dtype]
 
     def unexplained(self, trainer: Tensor, engine: Tensor) -> Tensor:
-        """Each token's absolute difference, less the part that top-p or top-k can account for."""
+        """Return each token's absolute difference, less the part that top-p or top-k can account for."""
         difference = engine - trainer
         return (difference - difference.clamp(0, self.truncation)).abs()
