@@ -157,7 +157,7 @@ def test_a_turns_end_ends_a_step_and_the_prm_reads_the_reply(tmp_path):
     tokenizer, _, _ = make(tmp_path, None)
     steps = transcript_steps(Transcript(tokenizer.encode("a\n\nb\n\nREPLYc"), [(6, 11)]), tokenizer)
     assert (steps.ends, steps.texts, steps.separators) == ([2, 5, 6], ["a", "b", "c"], [1, 2, 4])
-    encoded = encode_steps(tokenizer, [], steps.texts, "|", 99, steps.replies)
+    encoded = encode_steps(tokenizer, [], steps.texts, "|", replies=steps.replies)
     assert (tokenizer.decode(encoded.body), encoded.reads) == ("a|b|REPLYc|", [1, 3, 10])
 
 

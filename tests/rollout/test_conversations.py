@@ -18,8 +18,9 @@ from prime_megatron.rewards.grading import Grader
 from prime_megatron.rewards.sandbox import sandbox_report
 from prime_megatron.rollout.engines.interface import CacheUse, Response
 from prime_megatron.rollout.sampler import Sampler
+from prime_megatron.rollout.sampling import sample_validation, with_environment
+from prime_megatron.rollout.sections import RolloutSections
 from prime_megatron.settings.reward import RewardConfig
-from prime_megatron.trainer.sampling import sample_validation, with_environment
 from tests.chat import MODELS, chat_tokenizer, real_tokenizer
 
 pytestmark = pytest.mark.skipif(sandbox_report()[0] == "none", reason="needs a sandbox")
@@ -85,10 +86,11 @@ def roll_out(grader, tmp_path):
         data = "data={max_prompt_length: 5000, max_response_length: 5000}"
         config = load_config("quickstart", [data, "rollout.environment_workers=1", "eval.n=1", *overrides])
         stream = PromptStream(Dataset.load([f"{tmp_path}/val.jsonl"], config.data), tokenizer, config.prompting, None)
-        with closing(with_environment(Scripted(turns, tokenizer), config, tokenizer)) as engine:
+        sections = RolloutSections.of(config)
+        with closing(with_environment(Scripted(turns, tokenizer), sections, tokenizer)) as engine:
             sampler = Sampler(engine, grader, tokenizer, Heartbeat(), lambda: False)
-            (draw,) = sample_validation(sampler, config, stream, keep_tokens=True)
-        return config, draw.prompt, draw.tokens.responses()[0], draw.outcome.grades[0].acc
+            (group,) = sample_validation(sampler, sections, stream, keep_tokens=True)
+        return config, group.prompt, group.tokens.responses()[0], group.grades[0].acc
 
     return roll_out
 

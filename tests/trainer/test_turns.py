@@ -15,6 +15,7 @@ from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.rl import open_trainer
 from tests.backend.test_parity import assert_near, gradients
 from tests.jobs import Forked, train
+from tests.rollouts import first_rollout
 from tests.tiny import save_tiny, tiny_tokenizer
 from tests.toy import make_toy, pure, read_metrics, train_toy
 from tests.trainer.test_model_kinds import assert_near_run
@@ -36,7 +37,7 @@ def dumped(run):
 def test_log_probs_and_gradients_equal_a_plain_rendering_with_the_mask(toy):
     config = load_config(str(toy), [*TURNS, "algorithm.name=grpo", "actor.max_tokens_per_micro_batch=70"])
     with open_trainer(Context(config)) as trainer:
-        rollout = trainer.source.begin_step(1, 0)
+        rollout = first_rollout(trainer)
         batch, advantages = rollout.batch, torch.linspace(-1, 1, len(rollout.batch.tokens))
         log_probs = trainer.policy.log_probs(batch)
         trainer.policy.update(batch, advantages, 0.0)

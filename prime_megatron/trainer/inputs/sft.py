@@ -10,7 +10,7 @@ from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.models.hub import fetch_model
 from prime_megatron.runs.checkpoints import Checkpoints
 from prime_megatron.trainer.inputs.identity import Identity, supervised_identity
-from prime_megatron.trainer.inputs.models import fetch_checked_model
+from prime_megatron.trainer.inputs.models import fetch_command_model
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,6 @@ class SftInputs:
         if not Checkpoints(config.run.dir).steps():  # a run under way goes on as it began
             lengths.refuse_cutting_by_default(config.data)
         notes += lengths.notes(config.data)
-        folder = fetch_checked_model(config, "sft", "model.path")
+        folder = fetch_command_model(config, "sft")
         identity = supervised_identity(config, "sft", train.fingerprint, train.earlier_fingerprints)
         return cls(config, warnings, notes, folder, encoder, train, validation, identity)
