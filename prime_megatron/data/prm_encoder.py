@@ -1,6 +1,5 @@
 """A question and its steps as a step PRM's tokens, in each `reward_model.format`, for training and scoring alike."""
 
-import sys
 import uuid
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
@@ -80,7 +79,7 @@ class PrmEncoder:
         return read_in_windows(encode, len(steps), self.max_length)
 
     def _separated(self, prompt: list[int], steps: list[str], replies: dict[int, str]) -> PrmInput:
-        return encode_steps(self.tokenizer, prompt, steps, self._settings.step_separator, sys.maxsize, replies)
+        return encode_steps(self.tokenizer, prompt, steps, self._settings.step_separator, replies)
 
     def _skywork(self, question: str, steps: list[str], replies: dict[int, str]) -> PrmInput:
         """Encode for Skywork's PRM, which scores every line. A step of several lines has the score of its last."""

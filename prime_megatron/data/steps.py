@@ -86,7 +86,6 @@ def encode_steps(
     prompt: list[int],
     steps: Sequence[str],
     separator: str,
-    max_length: int = 1 << 62,
     replies: Mapping[int, str] | None = None,
 ) -> PrmInput:
     """Tokenise each step and its separator apart, so that a score is always read at the same token."""
@@ -95,9 +94,6 @@ def encode_steps(
     reads = []
     for number, step in enumerate(steps):
         context = tokenizer.encode_plain(replies[number]) if replies and number in replies else []
-        tokens = context + tokenizer.encode(strip_separator(step)) + marker
-        if len(prompt) + len(body) + len(tokens) > max_length:
-            break
-        body += tokens
+        body += context + tokenizer.encode(strip_separator(step)) + marker
         reads.append(len(body) - 1)
     return PrmInput(prompt, body, reads)

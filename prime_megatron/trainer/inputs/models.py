@@ -48,31 +48,3 @@ def with_prm_formats(config: Config, roles: Sequence[Role], folders: Mapping[str
         elif role.reading:
             warnings += follow_format(role.reading, folders[role.name], role.name)[1]
     return config, warnings
-
-
-def fetch_checked_model(config: Config, command: str, key: str) -> Path:
-    """The folder of the model under this config key, once its tensors' names and shapes suit the command."""
-    use: ModelUse = "new_prm" if command == "train-prm" else "language"
-    if key == "reward_model.path" and config.reward_model_kind == "step":
-        use = "prm"
-    if command == "score":
-        return fetch_model(str(config.reward_model.path))
-    folder = fetch_model(config.model_paths[key])
-    if command == "eval" and is_checkpoint_model(folder):
-        return folder
-    if use == "language":
-        WeightReader(folder)
-    else:
-        check_prm(config, folder, use)
-    return overridden_folder(folder, config.overrides_of(key))
-
-
-def check_prm(config: Config, folder: Path, use: ModelUse) -> None:
-    """Refuse a model whose weights or tokenizer do not suit the step PRM's format."""
-    settings, _ = follow_format(config.reward_model, folder)
-    WeightReader(folder, use, label_tokens=PrmEncoder(folder, settings).label_tokens)
-
-
-def with_prm_format(config: Config, folder: Path) -> tuple[Config, list[str]]:
-    settings, warnings = follow_format(config.reward_model, folder)
-    return config.model_copy(update={"reward_model": settings}), warnings
