@@ -1,10 +1,9 @@
 """The config's sections, and the checks across them."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import (
     Field,
-    JsonValue,
 )
 
 from prime_megatron.recipes import Recipe, find_recipe
@@ -73,22 +72,6 @@ class Config(Section):
     def usable_kernels(self) -> KernelsConfig:
         return self.kernels.model_copy(update={"layers": "local"}) if self.needs_local_layers else self.kernels
 
-    def shares_reference(self, model: str) -> bool:
-        """Whether this model is a LoRA adapter on the reference's weights."""
-        from_policy = model == "policy" or (model == "reward_model" and not self.reward_model.path)
-        return bool(self.lora.rank) and self.needs_reference and from_policy
-
-    def overrides_of(self, key: str) -> dict[str, JsonValue]:
-        """For the config.json of the model under this key."""
-        applies = key != "reward_model.path" or self.reward_model_kind == "implicit"
-        return self.model.config_overrides if applies else {}
-
-    def layout_of(self, key: str) -> tuple[ParallelConfig, str]:
-        """For the model under this key, with the section that sets it."""
-        if key == "reward_model.path" and (own := self.reward_model.parallel):
-            return own, "reward_model.parallel"
-        return self.parallel, "parallel"
-
     def needs_old_log_probs(self, prompts: int) -> bool:
         """Return whether the policy's log-probs need a pass before the update. A single update's own would do."""
         several_updates = self.actor.epochs > 1 or prompts > (self.actor.prompts_per_update or prompts)
@@ -120,25 +103,3 @@ class Config(Section):
     @property
     def outcome(self) -> str:
         return self.algorithm.outcome or self.default_outcome
-
-    @property
-    def needs_reference(self) -> bool:
-        return (self.reward_model_kind == "implicit" and not self.reward_model.ref_path) or self.algorithm.kl_coef > 0
-
-    @property
-    def reward_model_kind(self) -> Literal["implicit", "step", "function", "teacher"] | None:
-        """Where the run's process rewards come from."""
-        kind = self.recipe.reward_model
-        if kind == "step" and not self.algorithm.process_reward_coef:
-            return None
-        return "function" if kind == "step" and self.reward_model.function else kind
-
-    @property
-    def model_paths(self) -> dict[str, str]:
-        """The models that an RL run reads, by key."""
-        paths = {"model.path": self.model.path}
-        if self.reward_model_kind not in (None, "function") and self.reward_model.path:
-            paths["reward_model.path"] = self.reward_model.path
-        if self.reward_model_kind == "implicit" and self.reward_model.ref_path:
-            paths["reward_model.ref_path"] = self.reward_model.ref_path
-        return paths

@@ -4,6 +4,7 @@ import yaml
 from prime_megatron.config import dump_config, load_config, verl
 from prime_megatron.config.keys import config_keys
 from prime_megatron.config.loading import presets
+from prime_megatron.config.sources import model_roles
 from prime_megatron.errors import UserError
 
 MINIMAL = "run: {dir: out}\nmodel: {path: m}\ndata: {train_files: [a.jsonl]}\n"
@@ -60,7 +61,7 @@ def test_missing_keys_are_named(load):
 def test_the_algorithm_sets_defaults_and_the_user_overrides_them(load):
     config = load("algorithm: {name: dapo}", "actor.clip_ratio_high=0.3")
     assert (config.actor.clip_ratio_c, config.actor.clip_ratio_high, config.reward.wrong_score) == (10, 0.3, -1)
-    assert not config.needs_reference
+    assert "reference" not in [role.name for role in model_roles(config)]
     assert load("reward_model: {update: reverse}").reward_model.loss_type == "dpo"
 
 

@@ -107,7 +107,7 @@ def test_a_sources_files_may_move_and_a_built_in_ones_rate_may_change(resume, ch
         "credit.own.text=a",
         "credit.own=null",
         "credit.prime.beta_train=1",
-        "credit.t.source=teacher",
+        "credit.t.source=implicit",
     ],
 )
 def test_any_other_change_of_a_source_is_refused(resume, change):
