@@ -129,7 +129,7 @@ def test_a_row_that_looks_like_code_is_noted(load, row, file):
 
 
 def test_a_dot_among_decimal_commas_is_noted(load):
-    (note,) = (note for note in load("question;answer\na;2,5\nb;1.250\nc;1.25\n", "a.csv").notes() if "ambig" in note)
+    (note,) = (note for note in load("question|answer\na|2,5\nb|1.250\nc|1.25\n", "a.csv").notes() if "ambig" in note)
     assert ": 1. The first: " in note and "line 3" in note
     assert not [note for note in load("question,answer\na,2.5\nb,1.250\n", "b.csv").notes() if "ambig" in note]
 

@@ -33,14 +33,14 @@ def compare(gold: str, answer: str, load_algebra: Callable[[], ModuleType]) -> b
         return bool(theirs)
     if (verdict := compare_times(ours, theirs)) is not None:
         return verdict
-    comparison = _Comparison(load_algebra)
-    if comparison.readings(read(gold), read(answer)):
+    matcher = _Matcher(load_algebra)
+    if matcher.readings(read(gold), read(answer)):
         return True
     # A ground truth does not hedge, so a remark on its value ("5 is the least", "5 when x = 1") can be left out.
     remark = _REMARK.fullmatch(normalise(gold))
     if not remark or not words.is_neutral(WORD.findall(remark[3])) or remark[2] in remark[3]:
         return False
-    return comparison.readings(read_normalised(remark[1]), read(answer))
+    return matcher.readings(read_normalised(remark[1]), read(answer))
 
 
 def normal_form(answer: str) -> str:
@@ -71,7 +71,7 @@ def _key(part: Part) -> str:
 
 
 @dataclass(frozen=True)
-class _Comparison:
+class _Matcher:
     """Each method takes the ground truth's piece first, and the answer's second."""
 
     algebra: Callable[[], ModuleType]

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-BUBBLEWRAP_SCRATCH = "/tmp/scratch"
+BUBBLEWRAP_SCRATCH = "/tmp/prime-megatron-scratch"  # it hides what is mounted below it, so it is no common name
 
 _INSIDE = Path(__file__).resolve().parent / "inside"
 _BOOTSTRAP = (
