@@ -40,7 +40,7 @@ def link_rate(job: Job, ranks: int) -> float:
 
 
 @dataclass(frozen=True)
-class Lengths:
+class LengthDistribution:
     """Response lengths in tokens: log-normal around `median`, and cut off at `limit`."""
 
     median: float
@@ -64,13 +64,13 @@ class Lengths:
 
 
 @cache
-def _moment(lengths: Lengths, power: int) -> float:
+def _moment(lengths: LengthDistribution, power: int) -> float:
     return fmean(lengths.quantile((number + 0.5) / _QUANTILES) ** power for number in range(_QUANTILES))
 
 
 @dataclass(frozen=True)
 class Assumptions:
-    lengths: Lengths
+    lengths: LengthDistribution
     prompt_length: float
     pass_rate: float
     """The share of the groups that pass the filter."""
@@ -104,12 +104,12 @@ class Assumptions:
         if train_rows and train_rows > 10**12:
             raise UserError("--train-rows takes up to a trillion prompts")
 
-        lengths = Lengths(response_length or max(round(TYPICAL_LENGTH_SHARE * limit), 1), limit)
+        lengths = LengthDistribution(response_length or max(round(TYPICAL_LENGTH_SHARE * limit), 1), limit)
         if not train_rows and data.train_files and all(name in DATASET_ROWS for name in data.train_files):
             repeated = not data.drop_duplicates and any("DAPO-Math" in name for name in data.train_files)
             train_rows = None if repeated else sum(DATASET_ROWS[name] for name in data.train_files)
         return cls(
-            lengths=Lengths(limit, limit, sigma=0) if config.rollout.ignore_eos else lengths,
+            lengths=LengthDistribution(limit, limit, sigma=0) if config.rollout.ignore_eos else lengths,
             prompt_length=max(round(TYPICAL_LENGTH_SHARE * data.max_prompt_length), 1),
             pass_rate=pass_rate or (DEFAULT_PASS_RATE if has_filter else 1.0),
             train_rows=train_rows,

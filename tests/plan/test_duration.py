@@ -13,7 +13,7 @@ import pytest
 from benchmarks.gpu import MODELS
 from prime_megatron.cli import main
 from prime_megatron.config import load_config
-from prime_megatron.plan.assumptions import Assumptions, Lengths
+from prime_megatron.plan.assumptions import Assumptions, LengthDistribution
 from prime_megatron.plan.decoding import rollout_decoding
 from prime_megatron.plan.duration import faster_settings, run_steps, step_time
 from prime_megatron.plan.job import Job, gpu_named
@@ -102,10 +102,10 @@ def test_the_arithmetic_gives_prime_rls_published_mfu(tmp_path):
 
 
 def test_lengths_have_the_moments_of_a_log_normal_that_is_cut_off():
-    assert Lengths(100, 10**9).mean == pytest.approx(100 * math.exp(0.5), rel=0.01)
+    assert LengthDistribution(100, 10**9).mean == pytest.approx(100 * math.exp(0.5), rel=0.01)
     draw = random.Random(0)
     drawn = [min(draw.lognormvariate(math.log(100), 1), 300) for _ in range(20_000)]
-    assert Lengths(100, 300).mean_square == pytest.approx(fmean(each**2 for each in drawn), rel=0.02)
+    assert LengthDistribution(100, 300).mean_square == pytest.approx(fmean(each**2 for each in drawn), rel=0.02)
 
 
 def test_a_run_by_epochs_counts_the_prompts_that_the_filter_uses_up(capsys):
