@@ -3,6 +3,7 @@
 import math
 import re
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from prime_megatron.data.boxes import BOX, box_content
@@ -126,4 +127,6 @@ def _restates(sentence: str, boxed: str) -> bool:
         for text in sentence.split(number[0], 1)
     )
     is_stated = len(before) > 1 and before[-1].endswith(("s", "ed")) and "".join(after[:1]).rstrip(",").isalpha()
-    return is_stated and normal_form(number[0]) == normal_form(boxed) and words.is_neutral(said)
+    # Any later number only counts something else, as in "for the 3 shelves".
+    is_alone = all(word in ("in", "for", "the") for word, then in pairwise(after) if _NUMBER_IN_TEXT.search(then))
+    return is_stated and is_alone and normal_form(number[0]) == normal_form(boxed) and words.is_neutral(said)

@@ -85,6 +85,8 @@ def _marked(letters: re.Match[str], single_letters: str) -> str:
 def _marked_text(text: re.Match[str]) -> str:
     """Mark the words in text. A single letter there is a variable or a choice, unless it is a unit's symbol."""
     symbols = "amgshlLJWNVKF" + ("C" if "degrees" in text.string else "")
+    if text.string[: text.start()].endswith(("_", "_{")):  # a subscript is part of a name
+        return f"{{{text[1]}}}" if text.string[text.start() - 1] == "_" else text[1]
     return " " + _LETTERS.sub(lambda letters: _marked(letters, symbols), text[1].replace(r"\text", "")) + " "
 
 

@@ -171,8 +171,9 @@ def _sides(item: str, conditions: frozenset[str]) -> Iterator[Side]:
     for side in sides:
         unit = _UNIT.fullmatch(side)
         after = (WORD.findall(unit[2]) if unit[2] else [unit[4].lower()]) if unit else []
+        is_singular = side.startswith(("1 ", r"\frac"))
         is_outside_brackets = unit and len(split(f"{unit[1]};", ";")) > 1
-        if unit and is_outside_brackets and words.may_follow(after):
+        if unit and is_outside_brackets and words.may_follow(after, is_singular):
             yield Side(unit[1] or unit[3], conditions | words.units(after))
         else:
             yield Side(side, conditions)

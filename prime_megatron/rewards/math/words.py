@@ -30,13 +30,19 @@ _QUANTITIES = _set(
 )
 _LINKS = _set("of per in for on at to from with by each every")
 _ADVERBS = _set("left remaining altogether total respectively only exactly approximately rounded daily as many more")
-_NOT_NOUN_ENDINGS = ("ed", "ing", "ly", "us", "ive", "able", "ible", "ish", "ful", "less", "ward", "wards")
+# The nouns and units that pass without a plural's ending, and what follows a unit, as in "years old".
+_NOUNS = _set(
+    """unit square st nd rd th mph j kj w kw n v a k hz pa kpa mpa nm mol ohm usd yuan yen o'clock people person men
+    women children sheep fish deer mice teeth dice radii money profit loss time way path length point item piece part
+    slice step term digit side place grade floor student apple pizza cake pie cup ball book box bag card coin egg car
+    page old long wide tall high deep away older younger longer north south east west 个 元 米 人 天 种"""
+)
 _DOMAIN = _set(
     """for where with all any every each some is are a an the arbitrary fixed constant constants real reals integer
     integers number numbers natural rational complex positive nonnegative non-negative nonzero in and"""
 )
-# Nouns cannot be listed, so these two sets hold the words that are known to be none: English's function words, number
-# words and verdicts. Those of the second may be part of a subject, as in "the third day".
+# A subject, an adjective or an option's text cannot be listed, so these two sets hold the words known to be none:
+# English's function words, number words and verdicts. The second's may be in a subject, as in "the third day".
 _DENYING = _set(
     """no not never none nothing neither nor either or but except unless if else otherwise instead rather than though
     however too without nearly almost least most less lower upper any anything cannot can could may might maybe perhaps
@@ -45,7 +51,8 @@ _DENYING = _set(
     reject violate contradict contradiction"""
 )
 _MODIFYING = _set(
-    """above below over under up down beyond around near off out top other half halves twice double one two three four
+    """must should would trillion
+    above below over under up down beyond around near off out top other half halves twice double one two three four
     five six seven eight nine ten eleven twelve twenty third fourth fifth sixth seventh eighth ninth tenth hundredth"""
 )
 
@@ -60,8 +67,11 @@ def is_neutral(words: Sequence[str]) -> bool:
     return not any(_is_in(word, _DENYING) or _is_in(word, _MODIFYING) for word in words)
 
 
-def may_follow(words: Sequence[str]) -> bool:
-    """Say whether the words are a unit or a counted noun ("cups of flour"), or call the value right ("is the sum")."""
+def may_follow(words: Sequence[str], is_singular: bool = False) -> bool:
+    """Say whether the words are a unit or a counted noun ("cups of flour"), or call the value right ("is the sum").
+
+    A noun is listed or is a plural. Where the value `is_singular`, as 1 and a fraction are, it may be any one word.
+    """
     phrase = list(takewhile(lambda word: word not in _COPULAS, words))
     predicate = words[len(phrase) + 1 :]
     if len(phrase) < len(words) and not (predicate and (_FILLERS | _QUANTITIES | {"left"}).issuperset(predicate)):
@@ -74,7 +84,10 @@ def may_follow(words: Sequence[str]) -> bool:
     if not noun:  # per hour; in total
         return not {"at", "to", "from", "with", "by", "for"}.intersection(phrase[:1])
     is_verb = len(noun) > 1 and noun[0].endswith("s") and not (noun[0].endswith(("ss", "us")) or units(noun[:1]))
-    return len(noun) <= 4 and not is_verb and (noun[-1] in _UNIT_NAMES or not noun[-1].endswith(_NOT_NOUN_ENDINGS))
+    is_listed = _is_in(noun[-1], _NOUNS) or bool(units(noun[-1:]))
+    is_plural = noun[-1].endswith("s") and not noun[-1].endswith(("ss", "us", "is", "ths", "wards", "illions"))
+    agrees = is_singular and len(noun) == 1 and not noun[0].endswith(("ed", "ing", "ly", "us", "ive", "ble"))
+    return len(noun) <= 4 and not is_verb and (is_listed or is_plural or agrees)
 
 
 def may_precede(words: Sequence[str]) -> bool:
@@ -84,6 +97,8 @@ def may_precede(words: Sequence[str]) -> bool:
         del words[-2:]
     if words[-2:] in (["equal", "to"], ["left", "with"]):
         del words[-2:]
+    if words[-1:] in (["min"], ["max"], ["minimum"], ["maximum"]):  # a bound
+        return False
     while words and (words[-1] in _FILLERS or words[-1] in _QUANTITIES):
         words.pop()
     return not words or (_is_in(words[-1], _VERBS) and not any(_is_in(word, _DENYING) for word in words))
