@@ -67,7 +67,7 @@ test-image-stack: .venv/installed-dev
 
 test-gpu-paths: .venv/installed-dev
 	.ci/env/image-stack.sh
-	.cache/image-stack/bin/python -m pytest -n 2 --dist worksteal -m gpu_paths tests/gpu_paths
+	.cache/image-stack/bin/python -m pytest -n 2 --dist loadfile -m gpu_paths tests/gpu_paths
 
 bench: .venv/installed
 	.ci/env/trl.sh

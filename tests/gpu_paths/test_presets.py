@@ -23,6 +23,8 @@ def test_trains_resumes_and_agrees_with_the_cpu(machine, inputs, tmp_path, name)
     ranks = config.parallel.least_ranks * (2 if config.parallel.least_ranks == 2 else 1)
     words = ["train", name, *smaller(name, inputs, prompts=3, length=12), *WITHOUT_TRITON, "data.val_files=[]"]
     words += ["rollout.kv_cache_dtype=auto"]  # vLLM needs a real GPU, and the embedded engine has no FP8 cache
+    words += ["rollout.max_staleness=0"]  # with staleness, which responses a step takes depends on the ranks
+    words += [f"data.train_files=[{inputs}/gsm8k.jsonl]"]
 
     machine("te").run(tmp_path, *words, "run.dir=gpu", "run.total_steps=2", ranks=ranks, patches=QUICK)
     done = machine("te").run(tmp_path, *words, "run.dir=gpu", ranks=ranks, patches=QUICK)
