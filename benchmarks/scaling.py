@@ -6,12 +6,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from statistics import fmean
 from types import SimpleNamespace
 
 import numpy as np
 import torch
-from prime_megatron.workers.implicit_reward import implicit_rewards
 
 from benchmarks.cpu import OURS, side
 from benchmarks.ours import trainer_for
@@ -19,11 +19,12 @@ from benchmarks.workloads import Workload
 from prime_megatron.backend.balance import PackRow, plan_packs, work
 from prime_megatron.backend.model import Model
 from prime_megatron.config import load_config
+from prime_megatron.credit.implicit_rewards import implicit_rewards
 from prime_megatron.data.batch import ProcessRewards
 from prime_megatron.rewards.grading import Grade
 from prime_megatron.rollout.filters import Filter
-from prime_megatron.rollout.groups import Group, Outcome, build_batch, rollout_metrics
-from prime_megatron.rollout.tokens import Tokens
+from prime_megatron.rollout.groups import Group, build_batch, rollout_metrics
+from prime_megatron.rollout.tokens import ResponseArrays
 from prime_megatron.trainer.advantages import Advantages
 
 
@@ -67,12 +68,9 @@ def host() -> None:
     config = load_config("dapo_32b", ["algorithm={name: prime, filter_truncated: false}"])
     rng = np.random.default_rng(0)
     lengths = trace_lengths(rng, 512, 16)
-    outcomes = [
-        Outcome([Grade(acc, acc, "graded") for acc in (rng.random(16) < 0.5).tolist()], row, [n == 20480 for n in row])
-        for row in lengths.tolist()
-    ]
+    grades = [[Grade(acc, acc, "graded") for acc in (rng.random(16) < 0.5).tolist()] for _ in lengths]
     tokens = [
-        Tokens(np.ones(sum(row), np.int32), -rng.random(sum(row), np.float32), [], [], {1: row})
+        ResponseArrays(np.ones(sum(row), np.int32), -rng.random(sum(row), np.float32), [], [], {1: row})
         for row in lengths.tolist()
     ]
     q = torch.randn(lengths.sum())
@@ -80,8 +78,10 @@ def host() -> None:
     started = time.perf_counter()
     judge, limit = Filter(config.algorithm), config.data.max_response_length
     groups = [
-        Group(at, SimpleNamespace(data_source=""), each, judge(each), tokens[at]) for at, each in enumerate(outcomes)
+        Group(at, SimpleNamespace(data_source=""), tokens[at], None, grades[at], row, [n == 20480 for n in row])
+        for at, row in enumerate(lengths.tolist())
     ]
+    groups = [replace(group, verdict=judge(group)) for group in groups]
     rollout_metrics(groups, config.algorithm, limit)
     kept = sorted(groups, key=lambda group: group.verdict != "passed")
     batch = build_batch(kept, 1, config.algorithm.overlong_buffer, limit)
