@@ -51,9 +51,9 @@ _DENYING = _set(
     reject violate contradict contradiction"""
 )
 _MODIFYING = _set(
-    """must should would trillion
-    above below over under up down beyond around near off out top other half halves twice double one two three four
-    five six seven eight nine ten eleven twelve twenty third fourth fifth sixth seventh eighth ninth tenth hundredth"""
+    """must should would above below over under up down beyond around near off out top other half halves twice double
+    one two three four five six seven eight nine ten eleven twelve twenty trillion third fourth fifth sixth seventh
+    eighth ninth tenth hundredth"""
 )
 
 
