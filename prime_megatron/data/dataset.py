@@ -34,7 +34,6 @@ class Dataset:
 
     def __init__(self, sources: list[Source], tables: list[StoredTable], config: DataConfig) -> None:
         self._sources, self._tables, self._config = sources, tables, config
-        self.paths = [file for source in sources for file in source.files]
         self._find_layout = layout_finder(config.columns)
         self._starts = np.cumsum([0, *map(len, tables)])
 

@@ -18,6 +18,8 @@ _MOST_CUT_BY_DEFAULT = 0.1
 
 
 class Example(NamedTuple):
+    """One row's prompt and response, as tokens."""
+
     prompt: list[int]
     response: Transcript
     """The response's tokens. If they were cut at `data.max_response_length`, they have no end token."""
@@ -61,6 +63,8 @@ class Lengths(NamedTuple):
 
 
 class ExampleEncoder:
+    """Turns the rows of `Demonstrations` into tokens, and checks beforehand how they fare."""
+
     def __init__(self, tokenizer: Tokenizer, data: DataConfig, rollout: RolloutConfig) -> None:
         if not tokenizer.stop_ids:
             raise UserError("The model in model.path has no end-of-sequence token, so it cannot learn to stop")

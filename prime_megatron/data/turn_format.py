@@ -39,6 +39,8 @@ class Sender(NamedTuple):
 
 
 class TurnFormat:
+    """Encodes an environment's replies for a rollout, and whole demonstrations for `sft`, under one chat template."""
+
     def __init__(self, tokenizer: Tokenizer, data: DataConfig, rollout: RolloutConfig) -> None:
         self._tokenizer, self._data, self._stop, self._python = tokenizer, data, rollout.stop, rollout.has_python_tool
         self._template, self.writer = chat_template(tokenizer, data), TurnWriter(tokenizer, data)

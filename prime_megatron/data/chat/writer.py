@@ -9,13 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from prime_megatron.data.chat.messages import Message
-from prime_megatron.data.chat.template import (
-    MARK,
-    call_form,
-    chat_template,
-    python_call,
-    render_after_question,
-)
+from prime_megatron.data.chat.template import MARK, call_form, chat_template, python_call, render_after_question
 from prime_megatron.data.chat.thinking import CLOSE, OPEN, answer_start, opens_thinking
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.errors import UserError
@@ -39,6 +33,8 @@ class Frame(NamedTuple):
 
 
 class TurnWriter:
+    """Writes an assistant's messages as turns, with the chat template in use."""
+
     def __init__(self, tokenizer: Tokenizer, data: DataConfig) -> None:
         self._tokenizer, self._data = tokenizer, data
         self.omissions: set[str] = set()
