@@ -65,7 +65,7 @@ def main() -> None:
             folder = arguments.runs / f"{name.lower()}-{seed}"
             if not (folder / "FINISHED").exists():
                 length = f"run={{seed: {seed}, total_steps: {arguments.steps}, eval_every_steps: 4}}"
-                run("train", *config, length, "rollout.temperature=1", f"run.dir={folder}")  # the same for all
+                run("train", *config, length, f"run.dir={folder}")
                 shutil.rmtree(folder / "checkpoints")
             curves[name].append(curve(folder)[: arguments.steps // 4 + 1])
 

@@ -26,7 +26,7 @@ from prime_megatron.workers.engine_gap import EngineGap
 from prime_megatron.workers.language import LanguageWorker, Lora, Metrics, Scoring, mean_over_updates, sequences_of
 
 ROUNDING_SAMPLE_TOKENS = 2048
-TYPICAL_BFLOAT16_ROUNDING = 0.04  # the root-mean-square gap of SmolLM2-135M, for where the run's own cannot tell
+TYPICAL_BFLOAT16_ROUNDING = 0.04  # stands in for a gap that is not only rounding; SmolLM2-135M's mean gap is 0.03
 
 
 class PolicyWorker(LanguageWorker):
