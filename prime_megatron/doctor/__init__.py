@@ -6,7 +6,7 @@ from prime_megatron.config import Config
 from prime_megatron.distributed.channel import RolloutChannel
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.world import choose_dtype, join_world
-from prime_megatron.doctor import folders, grading, machine, network, sizing, training
+from prime_megatron.doctor import folders, grading, machine, network, sizing, tasks, training
 from prime_megatron.doctor.examination import Examination
 from prime_megatron.doctor.fused import FusedPaths
 from prime_megatron.settings.kernels import KernelsConfig
@@ -40,20 +40,20 @@ def doctor(config: Config | None, heartbeat: Heartbeat) -> None:
         examination.connect()
 
     kernels, layout = (config.usable_kernels, config.parallel) if config else (KernelsConfig(), ParallelConfig())
-    fused = FusedPaths(kernels, layout, device, dtype, with_experts=not config or training.has_experts(config))
+    fused = FusedPaths(kernels, layout, device, dtype, with_experts=not config or tasks.has_experts(config))
     fused.examine(examination)
     check_together("attention backend", lambda: sizing.attention(config, fused.runtime()))
     if config:
         check("settings", partial(sizing.unused_keys, config, device))
         check_together("memory plan", partial(sizing.memory, config, device, dtype))
     embedded = [*fused.overrides, "rollout.engine=embedded"]
-    for algorithm, settings in training.runs(config, examination.ranks).items():
+    for algorithm, settings in tasks.runs(config, examination.ranks).items():
         check_together(
             f"{config.algorithm.title if config else algorithm.upper()} steps",
             partial(training.steps, algorithm, [*settings, *embedded], heartbeat),
         )
     if not config:
-        settings = training.expert_run(examination.ranks)
+        settings = tasks.expert_run(examination.ranks)
         check_together("PRIME steps with experts", partial(training.steps, "prime", [*settings, *embedded], heartbeat))
     name = f"{config.algorithm.title if config else 'PRIME'} steps with vLLM"
     check_together(name, partial(training.steps_with_vllm, config, fused.overrides, device, heartbeat))

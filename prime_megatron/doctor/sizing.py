@@ -10,7 +10,7 @@ from prime_megatron.config import Config, load_config
 from prime_megatron.config.unused import unused_key_warnings
 from prime_megatron.distributed.world import device_bytes
 from prime_megatron.doctor.examination import Finding
-from prime_megatron.doctor.training import has_experts
+from prime_megatron.doctor.tasks import has_experts
 from prime_megatron.kernels.choice import choose_kernels
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.files import dtype_name

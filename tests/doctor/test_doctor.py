@@ -20,7 +20,7 @@ from prime_megatron.config import load_config
 from prime_megatron.credit.models import ValueModel
 from prime_megatron.distributed.heartbeat import Heartbeat
 from prime_megatron.distributed.world import join_world
-from prime_megatron.doctor import doctor, examination, folders, grading, machine, network, training
+from prime_megatron.doctor import doctor, examination, folders, grading, machine, network, tasks, training
 from prime_megatron.doctor.responses import paused_response_faults
 from prime_megatron.errors import RunError
 from prime_megatron.kernels.choice import Kernels
@@ -56,7 +56,7 @@ def break_a_gradient(monkeypatch):
 @on_a_cpu
 def test_faults_are_named_and_hide_nothing_else(monkeypatch, capsys):
     break_a_gradient(monkeypatch)
-    monkeypatch.setattr(training, "runs", lambda *_: {"prime": []})  # two ranks run all three, below
+    monkeypatch.setattr(tasks, "runs", lambda *_: {"prime": []})  # two ranks run all three, below
     monkeypatch.setattr(grading, "sandbox_report", lambda: os.listdir("/no such \x1b[2Jfolder"))
     with pytest.raises(RunError, match=r"these checks failed: code sandbox, kernels\.elementwise$"):
         doctor(None, Heartbeat())
@@ -127,8 +127,8 @@ def test_faults_of_a_paused_engine_and_of_router_replay_are_named():
         "the trainer ignores": ignore_replay,
         "no fixed order": add_in_any_order,
     }
-    settings = [*training.expert_run(1), "rollout.engine=embedded", "model.dtype=bfloat16"]
-    with training._task("grpo", settings, 1) as config, open_trainer(Context(config)) as trainer:
+    settings = [*tasks.expert_run(1), "rollout.engine=embedded", "model.dtype=bfloat16"]
+    with tasks.tiny_task("grpo", settings, 1) as config, open_trainer(Context(config)) as trainer:
         assert trainer.policy.model.architecture.experts_per_token > 2
 
         def faults():
@@ -145,7 +145,7 @@ def test_a_source_of_credit_is_tried_with_a_tiny_model_for_each_of_its_own(tmp_p
     (tmp_path / "own.py").write_text(OWN_SOURCE)
     config = load_config("quickstart", ["algorithm.name=grpo", f"credit.own.source={tmp_path}/own.py:Many"])
     join_world()
-    overrides = [*training.runs(config, 1)["grpo"], "rollout.engine=embedded", "model.dtype=float32"]
+    overrides = [*tasks.runs(config, 1)["grpo"], "rollout.engine=embedded", "model.dtype=float32"]
     finding = training.steps("grpo", overrides, Heartbeat())
     assert "stand-ins for own.student, own.critic, own.judge on" in finding.detail
 
@@ -154,15 +154,12 @@ def test_a_source_of_credit_is_tried_with_a_tiny_model_for_each_of_its_own(tmp_p
         training.steps("grpo", overrides, Heartbeat())
 
 
-def test_the_configs_engine_settings_reach_vllm_with_prompts_longer_than_a_cache_block(monkeypatch):
+def test_the_configs_engine_settings_reach_vllm_with_prompts_longer_than_a_cache_block():
     own = {"kv_cache_dtype": "fp8", "custom_all_reduce": False, "vllm_options": {"block_size": 128}}
     config = load_config("quickstart", [f"rollout={json.dumps(own)}", "actor.tis_imp_ratio_cap=2"])
-    join_world()
-    monkeypatch.setattr(training, "choose_engine", lambda *_: "vllm")
-    monkeypatch.setattr(training, "steps", lambda _, overrides, __: overrides)
-    colocated = training.steps_with_vllm(config, [], torch.device("cpu"), Heartbeat())
-    for overrides in (colocated, training._rollout_rank_overrides(config)):
-        with training._task("prime", overrides, 1) as task:
+    _, colocated = tasks.vllm_run(config, 1)
+    for overrides in (colocated, tasks.rollout_rank_run(config)):
+        with tasks.tiny_task("prime", overrides, 1) as task:
             assert task.rollout.model_dump(include=set(own)) == own
             rows = Path(task.data.train_files[0]).read_text().splitlines()
             assert len({tuple(json.loads(row)["question"].split()[:256]) for row in rows}) == 1 < len(set(rows))
