@@ -55,7 +55,7 @@ _FEATURES = {
         *("compilation_config.pass_config.fuse_allreduce_rms", "compilation_config.pass_config.fuse_gemm_comms"),
     ),
 }
-_OFF = (None, False, [], {}, "auto")
+_OFF: tuple[object, ...] = (None, False, [], {}, "auto")
 _MAPPINGS = ("compilation_config", "compilation_config.pass_config", "attention_config")
 
 
