@@ -61,10 +61,14 @@ _MAPPINGS = ("compilation_config", "compilation_config.pass_config", "attention_
 
 def check_vllm_options(config: RolloutConfig) -> None:
     """Refuse the options under which vLLM would no longer follow the trainer. This does not import vLLM."""
-    same_as_key = {"kv_cache_dtype": config.kv_cache_dtype, "disable_custom_all_reduce": not config.custom_all_reduce}
+    # Either setting may turn the custom all-reduce off, and neither turns it on against the other.
+    agrees_with_key = {
+        "kv_cache_dtype": [config.kv_cache_dtype],
+        "disable_custom_all_reduce": [True, not config.custom_all_reduce],
+    }
     for name, value in _by_dotted_name(config.vllm_options):
         where = f"rollout.vllm_options.{name}"
-        if name in same_as_key and value == same_as_key[name]:
+        if value in agrees_with_key.get(name, ()):
             continue
         if name in _KEY_FOR_OPTION:
             raise UserError(f"{where}: the trainer relies on its own value of this option; set {_KEY_FOR_OPTION[name]}")

@@ -50,7 +50,6 @@ def test_the_users_graph_sizes_replace_ours_at_either_level(sizes):
         ({"compilation_config": 3}, "compilation_config has to be a mapping, not 3"),
         ({"compilation_config": '{"mode": 0}'}, "compilation_config has to be a mapping"),
         ({"kv_cache_dtype": "fp8"}, "set rollout.kv_cache_dtype"),
-        ({"disable_custom_all_reduce": True}, "set rollout.custom_all_reduce"),
         ({"load_format": "auto"}, "relies on its own value"),
     ],
 )
@@ -67,3 +66,6 @@ def test_options_that_restate_a_default_or_a_key_change_nothing():
 def test_the_custom_all_reduce_is_on_unless_the_key_is_off():
     assert resolved({})["disable_custom_all_reduce"] is False
     assert resolved({}, custom_all_reduce=False)["disable_custom_all_reduce"] is True
+    assert resolved({"disable_custom_all_reduce": True})["disable_custom_all_reduce"] is True
+    with pytest.raises(UserError, match=r"set rollout\.custom_all_reduce"):
+        resolved({"disable_custom_all_reduce": False}, custom_all_reduce=False)
