@@ -9,7 +9,6 @@ import torch.distributed as dist
 from prime_megatron.config import Config
 from prime_megatron.config.command_roles import command_roles
 from prime_megatron.config.keys import by_dotted_key
-from prime_megatron.config.sources import model_roles
 from prime_megatron.config.unused import Situation
 from prime_megatron.credit.roles import POLICY
 from prime_megatron.distributed.heartbeat import Heartbeat
@@ -110,12 +109,9 @@ def branch_point(
     if not same_rows or "data.weights" in changed:
         manifest = replace(manifest, position=0, data_start_step=manifest.step)
         changes.append("the data, which is drawn from its start")
-    for role in model_roles(config) if identity.command == "train" else ():
-        if (
-            role.optimizer
-            and role.name in manifest.learners
-            and _starts_elsewhere(role.name, manifest, config, identity)
-        ):
+    for role in command_roles(config, identity.command):
+        is_saved = role.optimizer and role.name in manifest.learners
+        if is_saved and _starts_elsewhere(role.name, manifest, config, identity):
             learners = {name: state for name, state in manifest.learners.items() if name != role.name}
             manifest = replace(manifest, learners=learners)
             label = role.name.replace("reward_model", "reward model")

@@ -4,6 +4,7 @@ import pytest
 
 from prime_megatron.config import dump_config, load_config
 from prime_megatron.config.keys import Usage, config_keys, usage_of
+from prime_megatron.config.migration import migrated
 from prime_megatron.config.unused import Situation, unused_key_warnings
 from prime_megatron.errors import UserError
 from prime_megatron.runs.checkpoints import Manifest
@@ -120,3 +121,10 @@ def test_other_weights_for_a_sources_model_are_refused_and_an_edit_is_listed(res
         resume(critic="other")
     (tmp_path / "own.py").write_text(SOURCE + "\n")
     assert resume() == ["credit.own.source"]
+
+
+@pytest.mark.parametrize(("cap", "dtype"), [(2.0, "fp8"), (-1.0, "auto")])
+def test_a_stored_fp8_cache_becomes_its_key_if_the_run_had_importance_weights(cap, dtype):
+    stored = {"rollout": {"vllm_options": {"kv_cache_dtype": "fp8_e4m3"}}, "actor": {"tis_imp_ratio_cap": cap}}
+    rollout = load_config(BASE | migrated(stored)).rollout
+    assert (rollout.kv_cache_dtype, rollout.vllm_options) == (dtype, {})

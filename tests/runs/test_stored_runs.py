@@ -4,8 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 from prime_megatron.cli import main
 from prime_megatron.config import load_config
@@ -26,7 +29,7 @@ def in_a_copy(tmp_path, monkeypatch):
 def test_it_reports_exports_and_evaluates():
     assert main(["report", "run"]) == 0 and '"val/acc":[[0,0.3125],[2,0.4375]]' in Path("run/report.html").read_text()
     assert main(["export", "run", "out"]) == 0
-    assert Path("out/model.safetensors").read_bytes() == Path("run/model/model.safetensors").read_bytes()
+    torch.testing.assert_close(read_weights("out"), read_weights("run/model"), rtol=0, atol=0)
     text = Forked("eval", "run").wait().text
     assert " 4 43.8 (" in text and "no effect" not in text
 
@@ -61,9 +64,15 @@ def test_a_stale_lora_run_reports_exports_and_trains_on():
         assert main(["export", "lora", role, "--model", role]) == 0
         torch.testing.assert_close(read_weights(role), read_weights(f"lora/{folder}"), rtol=0, atol=1e-7)
     before = read_metrics("lora")
-    assert "generated again" not in Forked("train", "lora/config.yaml", "run.total_steps=3").wait().text
-    *earlier, last = read_metrics("lora")
-    assert earlier == before and last["rollout/staleness"] > 0
+    stored = load_file("lora/checkpoints/step_000002/carried_groups.safetensors")
+    [first, *_] = json.loads(stored["index"].tobytes())["draws"]
+    Forked("train", "lora/config.yaml", "run.total_steps=3", "tracking.dump_rollouts=parquet").wait()
+    assert read_metrics("lora")[:-1] == before
+    rows = pd.read_parquet("lora/rollouts/train").query(f"position == {first['position']}")
+    beginnings = [
+        ids[:length] for ids, length in zip(rows.token_ids, first["tokens"]["lengths_after"]["2"], strict=True)
+    ]
+    assert np.concatenate(beginnings).tolist() == stored[f"{first['position']}/ids"].tolist() != []
     assert [state.updates for state in Checkpoints(Path("lora")).newest(pytest.fail).learners.values()] == [3, 3]
 
 

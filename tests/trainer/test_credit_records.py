@@ -29,7 +29,7 @@ def toy(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ["parquet", pytest.param("jsonl", marks=pytest.mark.slow)])
 def test_dumps_and_samples_have_each_sources_credit_for_each_token(toy, tmp_path, kind):
-    settings = ["algorithm={name: grpo, advantage: none, filter: mixed}", f"tracking.dump_rollouts={kind}"]
+    settings = ["algorithm={name: grpo, advantage: none, filter: accuracy}", f"tracking.dump_rollouts={kind}"]
     source = f"credit.ids={{source: '{toy.with_name('ids.py')}:Ids', weight: 0.5}}"
     train(toy, tmp_path, *settings, source, "run.total_steps=1").wait()
     read = pd.read_parquet if kind == "parquet" else lambda path: pd.read_json(path, lines=True)
