@@ -128,6 +128,7 @@ def _shown(dataset: Dataset, index: int, config: DataConfig, tokenizer: Tokenize
         "ability": problem.ability,
         "question": problem.question,
         "prompt": prompt,
+        **({"prefill": problem.prefill} if problem.prefill else {}),
         "ground_truth": answers.number_text(truth) if answers.is_number(truth) else truth,
     }
 

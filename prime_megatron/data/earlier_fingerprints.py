@@ -23,6 +23,8 @@ def prompt_key(row: Row, layout: DatasetLayout) -> int:
         asked = _asked(as_list(value_at(row, layout.question)))
     except BadRow:
         return 0
+    if isinstance(asked, list) and asked[-1]["role"] == "assistant":
+        return 0
     return text_key(asked if isinstance(asked, str) else "\x1e".join(message["content"] for message in asked))
 
 

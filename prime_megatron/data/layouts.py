@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from prime_megatron.data import answers
 from prime_megatron.data import code_columns as code_columns
-from prime_megatron.data.chat.messages import Messages, as_list, read_tools
+from prime_megatron.data.chat.messages import Messages, as_list, read_messages, read_tools
+from prime_megatron.data.chat.prefill import read_prefill
 from prime_megatron.data.code_tests import Tests, read_tests
 from prime_megatron.data.questions import (
     PLACEHOLDER,
@@ -45,11 +46,14 @@ class Problem(NamedTuple):
     system: str = ""  # from a column of its own
     tools: Sequence[dict[str, Any]] = ()  # JSON schemas, for the chat template
     left_out: Sequence[str] = ()  # columns that look like part of the question
+    prefill: str = ""  # the start of the assistant's answer, which follows the messages
 
     @property
     def preamble(self) -> str:
-        """The system text and the tools as one text, for hashing. Empty if there are none."""
-        return json.dumps([self.system, self.tools], sort_keys=True, default=str) if self.system or self.tools else ""
+        """The system text, the tools and the prefill as one text, for hashing. Empty if there are none."""
+        if not (self.system or self.tools):
+            return self.prefill
+        return json.dumps([self.system, self.tools], sort_keys=True, default=str) + self.prefill
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,11 @@ class DatasetLayout:
 
     def read(self, row: Row, asked: Any = None) -> Problem:
         """Read a row as a problem. If `asked` is given, it replaces the row's question."""
-        question, messages = read_question(self.asked(row) if asked is None else asked)
+        asked, last = self.asked(row) if asked is None else asked, None
+        if isinstance(asked, list):
+            asked = read_messages(asked)
+            last = asked.pop() if asked and asked[-1]["role"] == "assistant" else None
+        question, messages = read_question(asked)
         truth, tests = self.read_answer(*[value_at(row, field) for field in self.answer])
         ability = read_ability(value_at(row, self.ability))
         if self.is_code or tests is not None:
@@ -97,6 +105,9 @@ class DatasetLayout:
             ability = ability or "math"
         interface = _interface(tests, value_at(row, self.starter_code), question, self.explains_script) if tests else ""
         problem = Problem(question, messages, truth, ability, read_source(value_at(row, self.data_source)), interface)
+        if last:
+            is_conversation = column_name(self.question[-1]) in CONVERSATIONS
+            problem = problem._replace(prefill=read_prefill(last, truth, is_conversation))
         return problem if self.is_one_column else self._with_other_columns(problem, row)
 
     def _with_other_columns(self, problem: Problem, row: Row) -> Problem:

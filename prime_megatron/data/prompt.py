@@ -14,3 +14,4 @@ class Prompt:
     ability: str | None  # "math", "code" or None
     extra_info: dict[str, Any]
     row: int = 0  # its place among the rows in use, from 0
+    prefill: str = ""  # the start of the answer, with which `text` ends

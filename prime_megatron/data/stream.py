@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 
 from prime_megatron.data.chat.messages import Messages
+from prime_megatron.data.chat.prefill import fitted
 from prime_megatron.data.chat.template import chat_template, render_chat, unwritten_parts, with_tools
 from prime_megatron.data.dataset import Dataset
 from prime_megatron.data.layouts import Problem
@@ -121,7 +122,8 @@ class PromptStream:
 
     def _prompt(self, index: int) -> Prompt | None:
         problem, extra_info = self._dataset.problem(index)
-        text, limit = render(problem, self._tokenizer, self._config), self._config.max_prompt_length
+        asked, prefill = _prompt_and_prefill(problem, self._tokenizer, self._config)
+        text, limit = asked + prefill, self._config.max_prompt_length
         if len(text) > limit * _LONGEST_TOKEN_CHARACTERS:
             return None
         ids = self._tokenizer.encode_prompt(text)
@@ -130,9 +132,8 @@ class PromptStream:
         if not ids:
             raise UserError(f"{self._dataset.place(index)}: the chat template and tokenizer give no tokens for it.")
         assert problem.data_source is not None
-        return Prompt(
-            ids, text, problem.question, problem.data_source, problem.ground_truth, problem.ability, extra_info, index
-        )
+        row = problem.data_source, problem.ground_truth, problem.ability, extra_info, index
+        return Prompt(ids, text, problem.question, *row, prefill)
 
 
 def overlong_note(overlong: int, seen: int, rows: int, config: DataConfig) -> str:
@@ -180,6 +181,16 @@ def messages_for(problem: Problem, config: DataConfig) -> Messages:
 
 
 def render(problem: Problem, tokenizer: Tokenizer, config: DataConfig) -> str:
+    """Return a problem's prompt as the policy sees it, with the start of the answer if its row has one."""
+    return "".join(_prompt_and_prefill(problem, tokenizer, config))
+
+
+def _prompt_and_prefill(problem: Problem, tokenizer: Tokenizer, config: DataConfig) -> tuple[str, str]:
+    text = _render_messages(problem, tokenizer, config)
+    return text, fitted(problem.prefill, text)
+
+
+def _render_messages(problem: Problem, tokenizer: Tokenizer, config: DataConfig) -> str:
     messages = messages_for(problem, config)
     if not chat_template(tokenizer, config):
         text = "\n\n".join(message["content"] for message in messages)

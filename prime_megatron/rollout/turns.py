@@ -160,8 +160,9 @@ class TurnEngine:
             row.call, row.is_slow = self._threads.submit(row.episode.step, texts, is_last, turns[-1].in_thinking), False
 
     def _turns(self, row: _Row) -> list[Turn]:
-        assert row.request.prompt
-        return read_turns(row.request.prompt.text, row.response.transcript, self._tokenizer, TAGS)
+        prompt = row.request.prompt
+        assert prompt
+        return read_turns(prompt.text, row.response.transcript, self._tokenizer, TAGS, prompt.prefill)
 
     def _replies(self, awaited: list[RowKey]) -> dict[RowKey, Reply]:
         """Collect the replies that are ready.
