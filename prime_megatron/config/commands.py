@@ -16,7 +16,7 @@ def stated_key_warnings(config: Config, command: str, stated: Sequence[str]) -> 
         return []
     situation = Situation(config, command)
     misleading = [key for key in changed_keys(config) if situation.is_misleading(key)]
-    if command in ("eval", "score"):
+    if command not in ("sft", "train-prm"):
         keys = list(dict.fromkeys([*misleading, *stated]))
     else:
         keys = [key for key in stated if key not in misleading]
@@ -30,7 +30,7 @@ def supervised_warnings(config: Config, command: str) -> list[str]:
     return warnings_about(situation, keys)
 
 
-def evaluation_warnings(config: Config, engine: str, has_code: bool) -> list[str]:
-    """Name the keys that `eval` reads, but not with this engine, these rows or these settings."""
-    situation = Situation(config, "eval", engine, has_code=has_code)
+def evaluation_warnings(config: Config, engine: str, has_code: bool, command: str = "eval") -> list[str]:
+    """Name the keys that `eval` or `label` reads, but not with this engine, these rows or these settings."""
+    situation = Situation(config, command, engine, has_code=has_code)
     return warnings_about(situation, (key for key in changed_keys(config) if not situation.why_unread(key)))

@@ -13,6 +13,7 @@ from prime_megatron.settings.credit import CreditConfig, SourceName
 from prime_megatron.settings.data import DataConfig
 from prime_megatron.settings.hooks import ARGUMENTS
 from prime_megatron.settings.kernels import KernelsConfig
+from prime_megatron.settings.label import LabelConfig
 from prime_megatron.settings.model import LoraConfig, ModelConfig
 from prime_megatron.settings.parallel import ParallelConfig
 from prime_megatron.settings.reward import RewardConfig
@@ -41,6 +42,7 @@ class Config(Section):
     reward: RewardConfig = RewardConfig()
     prm_training: PrmTrainingConfig = PrmTrainingConfig()
     score: ScoreConfig = ScoreConfig()
+    label: LabelConfig = LabelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     offload: OffloadConfig = OffloadConfig()
     kernels: KernelsConfig = KernelsConfig()

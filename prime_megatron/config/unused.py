@@ -16,6 +16,7 @@ from prime_megatron.credit.teacher import Teacher
 from prime_megatron.recipes.rloo import Rloo
 from prime_megatron.settings.usage import (
     EVAL,
+    LABEL,
     SCORE,
     SCORE_WITH_FUNCTION,
     SCORE_WITH_MODEL,
@@ -25,11 +26,12 @@ from prime_megatron.settings.usage import (
     Readers,
 )
 
-_COMMANDS = {"train": TRAIN, "sft": SFT, "train-prm": TRAIN_PRM, "eval": EVAL, "score": SCORE}
+_COMMANDS = {"train": TRAIN, "sft": SFT, "train-prm": TRAIN_PRM, "eval": EVAL, "score": SCORE, "label": LABEL}
 _WHAT_IT_DOES = {
     "sft": "`sft` neither samples nor grades, and takes its rows as they come",
     "train-prm": "`train-prm` only trains model.path on labelled steps",
     "eval": "`eval` only samples and grades data.val_files",
+    "label": "`label` only samples model.path on data.train_files, and completes its steps",
     "score": "`score` only runs the reward model or its function over every solution in data.val_files",
 }
 

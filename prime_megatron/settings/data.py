@@ -12,6 +12,7 @@ from prime_megatron.settings.usage import (
     EVERY_COMMAND,
     FIXED,
     GENERATING,
+    LABEL,
     OTHER_ROWS,
     REGENERATES,
     SCORE,
@@ -57,7 +58,7 @@ class DataConfig(Section):
 
     USAGE = (WITH_PROMPTS,)
 
-    train_files: Annotated[list[str], TRAINING, REGENERATES] = Field(default=[])
+    train_files: Annotated[list[str], TRAINING | LABEL, REGENERATES] = Field(default=[])
     """Parquet, JSONL, JSON, CSV or TSV files (gzipped too), globs, folders, Hugging Face datasets
     (`hf:OWNER/NAME[:SUBSET][@SPLIT]`) or built-in tasks (`builtin:arithmetic`, `builtin:multistep`,
     `builtin:chain`, `builtin:sums` and, for `train-prm`, `builtin:steps` and `builtin:chain-steps`)."""
@@ -68,7 +69,7 @@ class DataConfig(Section):
     weights: Annotated[list[NonNegativeFloat] | None, TRAIN, Misleads(SFT | TRAIN_PRM), FIXED | REGENERATES] = None
     """The share of the prompts that each entry of `train_files` gives, in any unit. null: in proportion to its rows."""
 
-    prompts_per_step: Annotated[PositiveInt, TRAIN | SFT, NOT_IN_TRAIN_PRM, REGENERATES] = 256
+    prompts_per_step: Annotated[PositiveInt, TRAIN | SFT | LABEL, NOT_IN_TRAIN_PRM, REGENERATES] = 256
     """Prompts that one step trains on, after filtering. For `sft`, the rows of an update."""
 
     max_prompt_length: Annotated[PositiveInt, PRM_LENGTH, CHANGES_THE_TASK] = 1024
@@ -109,7 +110,7 @@ class DataConfig(Section):
     ] = Field(default={})
     """Variables for the chat template, such as Qwen3's `enable_thinking: false`."""
 
-    shuffle: Annotated[bool, TRAINING, FIXED | REGENERATES] = True
+    shuffle: Annotated[bool, TRAINING | LABEL, FIXED | REGENERATES] = True
     """Draw training prompts in a new order each epoch. When false, they come in the files' order."""
 
     drop_duplicates: Annotated[bool, CHANGES_THE_TASK | OTHER_ROWS] = False
@@ -118,7 +119,7 @@ class DataConfig(Section):
     drop_unanswered: Annotated[bool, GENERATING, CHANGES_THE_TASK | OTHER_ROWS] = False
     """Leave out rows that have no answer, or no tests."""
 
-    drop_held_out: Annotated[bool, TRAINING, NO_VALIDATION, REGENERATES] = True
+    drop_held_out: Annotated[bool, TRAINING | LABEL, NO_VALIDATION, REGENERATES] = True
     """Leave out training rows whose question is also in `val_files`, unless `train_files` names that same entry."""
 
     drop_bad_rows: Annotated[bool, REGENERATES | OTHER_ROWS] = False

@@ -7,13 +7,13 @@ from pydantic import PositiveInt
 
 from prime_megatron.errors import UserError
 from prime_megatron.settings.section import Section
-from prime_megatron.settings.usage import EVAL, FREE, ON_MEGATRON, Instead, Unused
+from prime_megatron.settings.usage import EVAL, FREE, LABEL, ON_MEGATRON, Instead, Unused
 
 NOT_SPLIT = Unused("parallel.tensor is 1", lambda run: run.config.parallel.tensor == 1)
 
 
 class ParallelConfig(Section):
-    USAGE = (ON_MEGATRON, FREE, Instead(EVAL, "`eval` splits a model by rollout.tensor_parallel"))
+    USAGE = (ON_MEGATRON, FREE, Instead(EVAL | LABEL, "an engine is split by rollout.tensor_parallel"))
 
     tensor: PositiveInt = 1
     """Ranks that split each layer."""

@@ -14,6 +14,7 @@ from prime_megatron.settings.usage import (
     FIXED,
     FREE,
     GENERATING,
+    LABEL,
     NEW_MEASURE,
     REGENERATES,
     SCORE_WITH_MODEL,
@@ -63,15 +64,15 @@ class RolloutConfig(Section):
 
     engine: Annotated[Literal["auto", "vllm", "embedded"], FREE] = "auto"
     """`auto`: vLLM when it is installed and there is a GPU."""
-    n: Annotated[int, TRAIN, OWN_SAMPLING, FIXED | REGENERATES] = Field(default=4, ge=1, le=1024)
+    n: Annotated[int, TRAIN | LABEL, OWN_SAMPLING, FIXED | REGENERATES] = Field(default=4, ge=1, le=1024)
     """Responses to each prompt."""
-    temperature: Annotated[float, TRAIN | SCORE_WITH_MODEL, Misleads(EVAL), OWN_SAMPLING, REGENERATES] = Field(
+    temperature: Annotated[float, TRAIN | LABEL | SCORE_WITH_MODEL, Misleads(EVAL), OWN_SAMPLING, REGENERATES] = Field(
         default=1.0, ge=0.01
     )
     """The sampling temperature. Every model's log-probs are taken at it."""
-    top_p: Annotated[float, TRAIN, Misleads(EVAL), OWN_SAMPLING, REGENERATES] = Field(default=1.0, gt=0, le=1)
+    top_p: Annotated[float, TRAIN | LABEL, Misleads(EVAL), OWN_SAMPLING, REGENERATES] = Field(default=1.0, gt=0, le=1)
     """Nucleus sampling."""
-    top_k: Annotated[PositiveInt | None, TRAIN, Misleads(EVAL), OWN_SAMPLING, REGENERATES] = None
+    top_k: Annotated[PositiveInt | None, TRAIN | LABEL, Misleads(EVAL), OWN_SAMPLING, REGENERATES] = None
     """Sample among this many likeliest tokens. null: all."""
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], WITH_PROMPTS, CHANGES_THE_TASK] = Field(
         default=[], max_length=64
@@ -150,7 +151,7 @@ class RolloutConfig(Section):
 
 
 class EvalConfig(Section):
-    USAGE = (GENERATING, NO_VALIDATION)
+    USAGE = (TRAIN | EVAL, NO_VALIDATION)
 
     n: Annotated[int, FREE] = Field(default=1, ge=1, le=1024)
     """Responses to each validation prompt."""

@@ -20,6 +20,7 @@ from prime_megatron.settings.usage import (
     EVERY_COMMAND,
     FIXED,
     FREE,
+    LABEL,
     REGENERATES,
     SCORE,
     SCORE_WITH_MODEL,
@@ -39,7 +40,7 @@ class RunConfig(Section):
 
     dir: Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path))), EVERY_COMMAND, FREE]
     """The run's folder. A run that is already there continues."""
-    seed: Annotated[int, TRAINING | EVAL, FIXED | REGENERATES] = Field(default=0, ge=0, lt=2**32)
+    seed: Annotated[int, TRAINING | EVAL | LABEL, FIXED | REGENERATES] = Field(default=0, ge=0, lt=2**32)
     """Sets the order of prompts and every response's seed."""
     total_steps: Annotated[PositiveInt | None, FREE] = None
     """Steps to train. A step is one rollout and its updates."""

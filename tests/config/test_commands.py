@@ -34,6 +34,11 @@ def own(tmp_path):
         ),
         ("train-prm", "reward_model.path=c reward_model.lr=1 data.prompts_per_step=2", "reward_model.prompt=question"),
         ("train-prm", "prm_training.min_lr_ratio=0.5 data.max_response_length=9", "prm_training.lr=1"),
+        (
+            "label",
+            "eval.n=2 parallel.tensor=2 actor.lr=1",
+            "rollout.n=2 rollout.top_p=0.5 label.soft=true data.shuffle=false",
+        ),
         ("sft", "algorithm.kl_coef=1 rollout.n=8 actor.clip_ratio=0.1 lora.alpha=1 eval.n=2", "actor.lr=1"),
     ],
 )
