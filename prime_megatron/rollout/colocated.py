@@ -1,6 +1,6 @@
 """Generation on the trainer's own ranks, which take turns between generating and training."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -9,8 +9,9 @@ from prime_megatron.data.stream import PromptStream
 from prime_megatron.errors import StopRequested
 from prime_megatron.rollout.generation import Generation, Phases, Purpose, Weights
 from prime_megatron.rollout.groups import Group
+from prime_megatron.rollout.prefixes import Completions, Prefix
 from prime_megatron.rollout.sampler import Sampler
-from prime_megatron.rollout.sampling import sample_step, sample_validation
+from prime_megatron.rollout.sampling import sample_completions, sample_step, sample_validation
 from prime_megatron.rollout.sections import RolloutSections
 from prime_megatron.rollout.state import RolloutState
 
@@ -39,6 +40,12 @@ class ColocatedGeneration(Generation):
 
     def end_step(self) -> None:
         """The engines have slept through the step's training, so there is nothing to take over."""
+
+    def complete(self, prefixes: Sequence[Prefix], n: int, seed: str, may_stop: bool = False) -> Completions:
+        with self._sampling("rollout"):
+            completions = sample_completions(self.sampler, self._sections, prefixes, n, seed, may_stop)
+            self.engine.sleep()
+        return completions
 
     def close(self) -> None:
         """Release the engine, so that the process can exit."""

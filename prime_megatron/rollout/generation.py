@@ -1,7 +1,7 @@
 """What the trainer asks of the engines, wherever they run: new weights, a step's groups, and an evaluation's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
@@ -14,6 +14,7 @@ from prime_megatron.data.stream import PromptStream
 from prime_megatron.errors import RunError
 from prime_megatron.rollout.engines.interface import CacheUse
 from prime_megatron.rollout.groups import Group, build_batch, check_groups, describe_failures, rollout_metrics
+from prime_megatron.rollout.prefixes import Completions, Prefix
 from prime_megatron.rollout.sampling import step_window
 from prime_megatron.rollout.sections import RolloutSections
 from prime_megatron.rollout.state import RolloutState
@@ -57,7 +58,7 @@ class Generation(ABC):
 
     @abstractmethod
     def sync_weights(self, weights: Weights, purpose: Purpose = "rollout") -> None:
-        """Give the engines the policy's weights, for one call of `generate`, or with `eval` of `validate`."""
+        """Give the engines the policy's weights, for one `generate` or `complete`, or with `eval` one `validate`."""
 
     def generate(self, step: int, start: int) -> Rollout:
         """Sample, grade and filter the step's groups. `start` prompts of the stream were used up before it.
@@ -90,6 +91,13 @@ class Generation(ABC):
         groups = self._sample_validation(self._validation)
         check_groups(groups)
         return groups
+
+    @abstractmethod
+    def complete(self, prefixes: Sequence[Prefix], n: int, seed: str, may_stop: bool = False) -> Completions:
+        """Generate and grade `n` completions of each prefix, with seeds computed from `seed` and its address.
+
+        It needs a `sync_weights` of its own. With `may_stop`, it may raise `StopRequested`.
+        """
 
     def rollout_state(self) -> bytes:
         """Serialise the unfinished groups that the next step continues. Empty unless `max_staleness` is set."""

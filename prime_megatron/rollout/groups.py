@@ -17,6 +17,7 @@ from prime_megatron.rewards.failures import check_grades
 from prime_megatron.rewards.shaping import overlong_penalty
 from prime_megatron.rewards.task import Grade
 from prime_megatron.rollout.engines.interface import Response
+from prime_megatron.rollout.prefixes import Prefix
 from prime_megatron.rollout.tokens import ResponseArrays
 from prime_megatron.settings.algorithm import AlgorithmConfig
 from prime_megatron.settings.reward import OverlongBufferConfig
@@ -46,6 +47,8 @@ class Group:
     replies: int = 0
     reply_tokens: int = 0
     environment_failures: int = 0
+    prefix: Prefix | None = None
+    """What all responses start with, if they are completions of it."""
 
     def with_grades(self, responses: Sequence[Response], grades: list[Grade]) -> "Group":
         """Return the group with the grades and the sizes of its finished responses, ready for the filter."""

@@ -1,8 +1,8 @@
 """What the training ranks and the rollout ranks say to each other.
 
-A task is followed by the weights, or by the groups to go on with; the answer to the latter is the groups. The rollout
-ranks keep only the weights in between. So a checkpoint needs nothing from them, and the training ranks can still save
-when one of them is lost.
+A task is followed by the weights, the groups to go on with, or the prefixes to complete. The last two are answered.
+The rollout ranks keep only the weights in between. So a checkpoint needs nothing from them, and the training ranks can
+still save when one of them is lost.
 """
 
 import json
@@ -28,7 +28,7 @@ TICKS = "ticks"
 class RolloutTask(NamedTuple):
     """What the rollout ranks are to do next."""
 
-    kind: Literal["sync", "rollout", "eval"]
+    kind: Literal["sync", "rollout", "eval", "complete"]
     version: int = 0
     """The step whose weights the engines have."""
     lag: int = 0

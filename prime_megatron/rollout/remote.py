@@ -1,7 +1,8 @@
 """Generation under `rollout.ranks`, as the training ranks see it. `server.py` is the rollout ranks' side."""
 
+import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,12 +12,13 @@ from prime_megatron.data.stream import PromptStream
 from prime_megatron.distributed.channel import RolloutChannel
 from prime_megatron.distributed.failure import OtherRankFailed
 from prime_megatron.distributed.heartbeat import Heartbeat
-from prime_megatron.distributed.world import gather
+from prime_megatron.distributed.world import broadcast, gather
 from prime_megatron.errors import StopRequested
 from prime_megatron.models.tensors import TensorSpec, buckets
 from prime_megatron.rollout.generation import Generation, Phases, Purpose, Weights
 from prime_megatron.rollout.groups import Group
 from prime_megatron.rollout.messages import ANSWERED, AWAITED, STOPS, TICKS, RolloutTask, share_received_state
+from prime_megatron.rollout.prefixes import Completions, Prefix
 from prime_megatron.rollout.sections import RolloutSections
 from prime_megatron.rollout.state import RolloutState
 
@@ -48,9 +50,10 @@ class RemoteGeneration(Generation):
         super().__init__(sections, train, validation)
         self._channel, self._specs, self._hooks, self._leads = channel, specs, hooks, dist.get_rank() == 0
         self._works_ahead = sections.rollout.max_staleness > 0
-        self._requests, self._has_warned = 0, False
+        self._requests, self._is_ahead, self._has_warned = 0, False, False
 
     def sync_weights(self, weights: Weights, purpose: Purpose = "rollout") -> None:
+        self.end_step()  # for completions, the work ahead has to end early
         with self._hooks.phases.phase("sync", "policy"):
             self._channel.send(RolloutTask("sync").to_bytes())
             tensors = weights()
@@ -60,12 +63,24 @@ class RemoteGeneration(Generation):
                     self._channel.pass_weights(torch.cat(parts))
 
     def end_step(self) -> None:
-        if not self._works_ahead:
+        if not self._is_ahead:
             return
+        self._is_ahead = False
         try:
             self._state = self._wait_for_answer("rollout", self._train)
         except StopRequested:  # the step is done, and the loop hears of the request after it
             return
+
+    def complete(self, prefixes: Sequence[Prefix], n: int, seed: str, may_stop: bool = False) -> Completions:
+        self._requests += 1
+        self._channel.send(RolloutTask("complete").to_bytes())
+        self._channel.send(pickle.dumps((prefixes, n, seed, may_stop)) if self._leads else b"")
+        if answer := broadcast(self._receive_answer("rollout")):
+            return pickle.loads(answer)
+        loss = gather(self._channel.loss())[0]
+        if loss and not may_stop:  # the step can neither go on nor be taken back
+            raise OtherRankFailed(loss.failure)
+        raise StopRequested
 
     def stop_requested(self) -> bool:
         """Whether this rank knows of a reason to stop: its own, a signal to the rollout ranks, or the loss of one."""
@@ -84,6 +99,7 @@ class RemoteGeneration(Generation):
     def _before_training(self, step: int) -> None:
         if self._works_ahead:
             self._request(RolloutTask("rollout", step, lag=1), self._state)
+            self._is_ahead = True
 
     def _request(self, task: RolloutTask, state: RolloutState) -> None:
         self._requests += 1
@@ -92,6 +108,13 @@ class RemoteGeneration(Generation):
 
     def _wait_for_answer(self, purpose: Purpose, stream: PromptStream) -> RolloutState:
         """Wait for the last request's groups. Raises `StopRequested` if the rollout ranks stop, or one is lost."""
+        if answer := share_received_state(self._receive_answer(purpose), stream):
+            return answer
+        loss = self._channel.loss()
+        raise StopRequested(loss.failure.message if self._has_lost_a_rank() and loss else "")
+
+    def _receive_answer(self, purpose: Purpose) -> bytes:
+        """Wait for the answer to the last request, which rank 0 alone gets. It is empty after a stop or a loss."""
         store, ticks_seen = self._channel.store, None
         with self._hooks.phases.phase(purpose):
             if self._leads:
@@ -108,10 +131,7 @@ class RemoteGeneration(Generation):
                     self._hooks.heartbeat.beat()
                 ticks_seen = ticks
                 time.sleep(POLL_SECONDS)
-            if answer := share_received_state(self._channel.receive(), stream):
-                return answer
-        loss = self._channel.loss()
-        raise StopRequested(loss.failure.message if self._has_lost_a_rank() and loss else "")
+            return self._channel.receive()
 
     def _has_lost_a_rank(self) -> bool:
         """Whether a rollout rank is lost, which only rank 0 knows. It warns once, and tells the others to stop."""

@@ -59,6 +59,8 @@ class SampleOptions:
     """Returns whether to go on with the window's groups although the step could end."""
     progress: Callable[[int], None] = lambda _: None
     """Called after each tick with the number of groups graded so far."""
+    may_stop: bool = True
+    """Whether a request to stop abandons the sampling."""
 
 
 class Report(NamedTuple):
@@ -151,13 +153,17 @@ class Sampler:
                 self._start(number, group, options)
 
     def _start(self, number: int, group: Group, options: SampleOptions) -> None:
-        begun = group.tokens.responses() if group.tokens else []
+        begun, prefix_length = group.tokens.responses() if group.tokens else [], 0
+        if group.prefix:
+            begun = [group.prefix.as_response()] * options.n
+            prefix_length = len(begun[0].token_ids)
         if begun and all(response.finished for response in begun):
             self._grade(number, group, begun)
             return
         seeds = [response_seed(options.seed, group.position, sample) for sample in range(options.n)]
-        prompt = group.prompt
-        self.engine.submit(Request(number, prompt.token_ids, seeds, options.sampling, begun, self._may_pause, prompt))
+        prompt, sampling = group.prompt, options.sampling
+        request = Request(number, prompt.token_ids, seeds, sampling, begun, self._may_pause, prompt, prefix_length)
+        self.engine.submit(request)
         self._generating[number] = group
 
     def _grade(self, number: int, group: Group, responses: list[Response]) -> None:
@@ -216,7 +222,9 @@ class Sampler:
 
     def _report(self, graded: GradedGroups | None, options: SampleOptions) -> Report:
         has_time = options.has_time is not None and options.has_time()
-        return Report(graded, self._stop_requested(), has_time, self.engine.replica, self.engine.room())
+        return Report(
+            graded, self._stop_requested() and options.may_stop, has_time, self.engine.replica, self.engine.room()
+        )
 
     def _filter(self, numbers: list[int], options: SampleOptions) -> GradedGroups:
         """Collect these groups' grades, and apply the filter."""
@@ -225,6 +233,8 @@ class Sampler:
             grades = [future.result() for future in self._grading.pop(number)]
             group = self._ungraded.pop(number).with_grades(self._responses[number], grades)
             graded[number] = group.summary() | {"verdict": options.filter(group)}
+            if graded[number]["verdict"] not in options.keeps_tokens_of:
+                del self._responses[number]
         return graded
 
     def _drop(self, numbers: range) -> None:

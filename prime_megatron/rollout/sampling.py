@@ -1,6 +1,6 @@
-"""Turns the config into calls of the sampler: starting it, a step's groups, and an evaluation's."""
+"""Turns the config into calls of the sampler: starting it, a step's groups, an evaluation's, and completions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -22,7 +22,8 @@ from prime_megatron.rollout.engines.interface import Engine, Sampling, StopStrin
 from prime_megatron.rollout.environments.own import OwnEnvironment
 from prime_megatron.rollout.environments.python import PythonTool
 from prime_megatron.rollout.filters import Filter
-from prime_megatron.rollout.groups import VERDICTS, Group
+from prime_megatron.rollout.groups import VERDICTS, Group, accuracies, check_groups, grades_of
+from prime_megatron.rollout.prefixes import Completions, Prefix
 from prime_megatron.rollout.sampler import SampleOptions, Sampler
 from prime_megatron.rollout.sections import RolloutSections
 from prime_megatron.rollout.state import RolloutState
@@ -86,12 +87,11 @@ def sample_step(
 ) -> RolloutState:
     """Go on from `state` until step `version + lag` can take its groups. The engine has step `version`'s weights."""
     rollout, per_step = sections.rollout, sections.data.prompts_per_step
-    sampling = _sampling(sections, rollout, sampler.tokenizer)
     failed_ones_are_read = sections.algorithm.filter == "accuracy" or sections.dumps_rollouts
     options = SampleOptions(
         prompts=((position, prompt) for position in count(state.next_position) if (prompt := stream.at(position))),
         n=rollout.n,
-        sampling=replace(sampling, stop_ids=frozenset()) if rollout.ignore_eos else sampling,
+        sampling=_training_sampling(sections, sampler.tokenizer),
         seed=f"{sections.seed}/train",
         version=version,
         carried=state.groups,
@@ -124,6 +124,40 @@ def sample_validation(
         progress=lambda graded: progress(graded, len(prompts)),
     )
     return sampler.sample(Window(len(prompts), len(prompts)), options)
+
+
+def sample_completions(
+    sampler: Sampler,
+    sections: RolloutSections,
+    prefixes: Sequence[Prefix],
+    n: int,
+    seed: str,
+    may_stop: bool = False,
+    progress: Callable[[int], None] = lambda _: None,
+) -> Completions:
+    """Generate and grade `n` completions of each prefix, as a step's responses are. `progress` counts prefixes."""
+    if not prefixes:
+        return Completions(torch.zeros(0, n), 0)
+    options = SampleOptions(
+        prompts=iter(()),
+        n=n,
+        sampling=_training_sampling(sections, sampler.tokenizer),
+        seed=f"{sections.seed}/completions/{seed}",
+        carried=[Group(prefix.address, prefix.prompt, prefix=prefix) for prefix in prefixes],
+        keeps_tokens_of=(),
+        progress=progress,
+        may_stop=may_stop,
+    )
+    groups = sampler.sample(Window(len(prefixes), len(prefixes)), options)
+    check_groups(groups)
+    own_tokens = sum(sum(group.lengths) - group.reply_tokens for group in groups)
+    acc = accuracies(grades_of(groups)).float().view(-1, n)
+    return Completions(acc, own_tokens - n * sum(prefix.length for prefix in prefixes))
+
+
+def _training_sampling(sections: RolloutSections, tokenizer: Tokenizer) -> Sampling:
+    sampling = _sampling(sections, sections.rollout, tokenizer)
+    return replace(sampling, stop_ids=frozenset()) if sections.rollout.ignore_eos else sampling
 
 
 def _sampling(sections: RolloutSections, section: RolloutConfig | EvalConfig, tokenizer: Tokenizer) -> Sampling:

@@ -1,5 +1,6 @@
 """What a rollout rank does under `rollout.ranks`. `remote.py` is the training ranks' side."""
 
+import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -20,7 +21,7 @@ from prime_megatron.models.tensors import TensorSpec, buckets
 from prime_megatron.rewards.grading import Grader
 from prime_megatron.rollout.messages import ANSWERED, AWAITED, STOPS, TICKS, RolloutTask, share_received_state
 from prime_megatron.rollout.sampler import Sampler
-from prime_megatron.rollout.sampling import sample_step, sample_validation, start_sampler
+from prime_megatron.rollout.sampling import sample_completions, sample_step, sample_validation, start_sampler
 from prime_megatron.rollout.sections import RolloutSections
 from prime_megatron.rollout.state import RolloutState
 
@@ -65,22 +66,26 @@ class RolloutServer:
             self._heartbeat.beat("sync")
             sampler.engine.wake(self._receive_weights(specs))
             return
-        state = share_received_state(self._channel.receive(), self._train)
-        assert state
+        received = self._channel.receive()
         self._requests += 1
         # Work ahead belongs to the checkpoint, which a repeatable run can only continue exactly if that is whole.
         self._must_finish = task.lag > 0 and sampler.engine.reproducible
-        self._heartbeat.beat(task.kind)
+        self._heartbeat.beat("eval" if task.kind == "eval" else "rollout")
         try:
-            answer = self._sample(task, state, sampler)
+            if task.kind == "complete":
+                answer = pickle.dumps(sample_completions(sampler, self._sections, *pickle.loads(broadcast(received))))
+            else:
+                state = self._sample(task, received, sampler)
+                answer = state.to_bytes() if self._leads else b""
         except StopRequested:
-            answer = None
+            answer = b""
         self._heartbeat.pause()
         self._channel.store.add(ANSWERED, self._leads)
-        self._channel.send(answer.to_bytes() if answer and self._leads else b"")
+        self._channel.send(answer)
 
-    def _sample(self, task: RolloutTask, state: RolloutState, sampler: Sampler) -> RolloutState:
-        sections = self._sections
+    def _sample(self, task: RolloutTask, received: bytes, sampler: Sampler) -> RolloutState:
+        sections, state = self._sections, share_received_state(received, self._train)
+        assert state
         if task.kind == "eval":
             assert self._validation
             return RolloutState(0, sample_validation(sampler, sections, self._validation, sections.dumps_rollouts))

@@ -88,6 +88,8 @@ class Request:
     may_pause: bool = False
     prompt: Prompt | None = None
     """The prompt's row, which only an environment reads."""
+    prefix_length: int = 0
+    """How many first tokens all `begun` responses have in common. An engine keeps these in its cache only once."""
 
     @property
     def beginnings(self) -> Sequence[Response]:

@@ -47,6 +47,11 @@ class DecodeRow:
         return Response(self.token_ids, self.log_probs, truncated, self.finished, bytes(self.experts))
 
     @property
+    def own_length(self) -> int:
+        """How many of the response's tokens are in its own slot of the cache, and not in its group's."""
+        return len(self.token_ids) - self.request.prefix_length
+
+    @property
     def last_token(self) -> int:
         return (self.token_ids or self.request.prompt_ids)[-1]
 
@@ -81,7 +86,7 @@ class DecodeBatch:
 
     def add(self, rows: list[DecodeRow]) -> None:
         """Take new rows, and run the prompts that are not stored yet and the responses that have begun."""
-        begun = {slot: row for slot, row in enumerate(rows, len(self.rows)) if row.token_ids}
+        begun = {slot: row for slot, row in enumerate(rows, len(self.rows)) if row.own_length}
         self.rows += rows
         self._layout = None
         stored = {prompt.request.id for prompt in self._prompts}
@@ -93,7 +98,7 @@ class DecodeBatch:
             self._fit_responses()
             mean_keys = {prompt.request.id: prompt.mean_keys for prompt in self._prompts}
             responses = [
-                BegunResponse(slot, row.request.prompt_ids, row.token_ids, mean_keys[row.request.id])
+                BegunResponse(slot, row.request.prompt_ids, row.token_ids[-row.own_length :], mean_keys[row.request.id])
                 for slot, row in begun.items()
             ]
             prefill_responses(self._model, self._response_cache, responses)
@@ -110,7 +115,7 @@ class DecodeBatch:
         """Add one token to every row."""
         count, device = len(self.rows), self._model.device
         padding = [0] * (round_up_coarsely(count, self._row_step) - count)
-        lengths = [len(row.token_ids) for row in self.rows] + padding
+        lengths = [row.own_length for row in self.rows] + padding
         self._fit_responses()
         if self._layout is None:
             self._fit_prompts([prompt.request for prompt in self._prompts])
@@ -151,7 +156,7 @@ class DecodeBatch:
         )
 
     def _fit_responses(self) -> None:
-        longest = max(len(row.token_ids) for row in self.rows)
+        longest = max(row.own_length for row in self.rows)
         self._response_cache.fit(
             round_up_coarsely(len(self.rows), self._row_step), round_up_coarsely(longest + 1, self._length_step)
         )

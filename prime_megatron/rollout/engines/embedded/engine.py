@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -55,6 +56,9 @@ class EmbeddedEngine:
 
     def submit(self, request: Request) -> None:
         self._check(request)
+        if request.prefix_length:  # it is cached with the prompt
+            prefix = request.begun[0].token_ids[: request.prefix_length]
+            request = replace(request, prompt_ids=request.prompt_ids + prefix)
         rows = [DecodeRow.start(request, *each) for each in zip(request.seeds, request.beginnings, strict=True)]
         if self._records_experts:  # a response may come without those of its earlier tokens
             token_bytes = self._architecture.layers * self._architecture.experts_per_token
