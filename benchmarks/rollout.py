@@ -175,7 +175,7 @@ def _sample(version: Version, own: sampler.Sampler, scenario: Scenario) -> list[
         (wanted, config.algorithm.max_prompts_drawn(wanted)),
         lambda group: "passed" if group.grades[0].acc else "all_wrong",
         prompts=(
-            (at, SimpleNamespace(token_ids=token_ids, text="", grade=grades[chance.random() < PASS_RATE]))
+            (at, SimpleNamespace(token_ids=token_ids, text="", prefill="", grade=grades[chance.random() < PASS_RATE]))
             for at in count()
         ),
         n=config.rollout.n,

@@ -176,7 +176,7 @@ def run_sampler(
     position, figures = 0, []
     for step in range(steps):
         engine.clock = engine.tokens = 0
-        prompts = ((at, SimpleNamespace(token_ids=[], text="")) for at in count(position))
+        prompts = ((at, SimpleNamespace(token_ids=[], text="", prefill="")) for at in count(position))
         options = SampleOptions(
             prompts, n, Sampling(limit, frozenset()), "", step, carried, judge, look_ahead=lambda _: look_ahead
         )

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, NamedTuple
 
-from prime_megatron.data.chat.turns import read_turns
+from prime_megatron.data.chat.turns import graded_turn
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.distributed.heartbeat import Heartbeat
@@ -175,7 +175,7 @@ class Sampler:
         """Grade a response's last turn alone, so that what a program has printed earns nothing."""
         if failure := response.turns.failure:
             return self._grader.failed(failure[0], f"rollout.environment failed:\n{failure[1]}")
-        last_turn = read_turns(prompt.text, response.transcript, self.tokenizer)[-1]
+        last_turn = graded_turn(prompt, response.transcript, self.tokenizer)
         return self._grader.submit(prompt, last_turn.text, response.truncated, last_turn.in_thinking)
 
     def _advance(self) -> None:

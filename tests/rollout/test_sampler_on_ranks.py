@@ -79,7 +79,7 @@ class KnownEngine:
 
 
 def prompt_at(position):
-    return SimpleNamespace(token_ids=[position], text="")
+    return SimpleNamespace(token_ids=[position], text="", prefill="")
 
 
 def sample(engine, window, start=0, stop_requested=lambda: False, **options):
