@@ -9,7 +9,17 @@ from pydantic.fields import FieldInfo
 
 from prime_megatron.config.schema import Config
 from prime_megatron.settings.section import Section
-from prime_megatron.settings.usage import FIXED, REGENERATES, FixedEntries, Instead, Misleads, OnChange, Readers, Unused
+from prime_megatron.settings.usage import (
+    FIXED,
+    REGENERATES,
+    FixedEntries,
+    Instead,
+    Misleads,
+    OnChange,
+    Readers,
+    Skipped,
+    Unused,
+)
 
 M = TypeVar("M")
 
@@ -37,6 +47,9 @@ class Usage:
 
     def misleads(self, command: Readers) -> bool:
         return any(command & each.commands for each in self.marked(Misleads))
+
+    def is_skipped_by(self, command: Readers) -> bool:
+        return any(command & each.commands for each in self.marked(Skipped))
 
     def marked(self, kind: type[M]) -> list[M]:
         return [mark for mark in self.marks if isinstance(mark, kind)]

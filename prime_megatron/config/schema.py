@@ -8,6 +8,7 @@ from pydantic import (
 
 from prime_megatron.recipes import Recipe, find_recipe
 from prime_megatron.settings.algorithm import ActorConfig, AlgorithmConfig
+from prime_megatron.settings.audit import AuditConfig
 from prime_megatron.settings.cluster import ClusterConfig
 from prime_megatron.settings.credit import CreditConfig, SourceName
 from prime_megatron.settings.data import DataConfig
@@ -43,6 +44,7 @@ class Config(Section):
     prm_training: PrmTrainingConfig = PrmTrainingConfig()
     score: ScoreConfig = ScoreConfig()
     label: LabelConfig = LabelConfig()
+    audit: AuditConfig = AuditConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     offload: OffloadConfig = OffloadConfig()
     kernels: KernelsConfig = KernelsConfig()

@@ -15,6 +15,7 @@ from prime_megatron.credit.prm import StepPrm
 from prime_megatron.credit.teacher import Teacher
 from prime_megatron.recipes.rloo import Rloo
 from prime_megatron.settings.usage import (
+    AUDIT,
     EVAL,
     LABEL,
     SCORE,
@@ -26,11 +27,20 @@ from prime_megatron.settings.usage import (
     Readers,
 )
 
-_COMMANDS = {"train": TRAIN, "sft": SFT, "train-prm": TRAIN_PRM, "eval": EVAL, "score": SCORE, "label": LABEL}
+_COMMANDS = {
+    "train": TRAIN,
+    "sft": SFT,
+    "train-prm": TRAIN_PRM,
+    "eval": EVAL,
+    "score": SCORE,
+    "label": LABEL,
+    "audit": AUDIT,
+}
 _WHAT_IT_DOES = {
     "sft": "`sft` neither samples nor grades, and takes its rows as they come",
     "train-prm": "`train-prm` only trains model.path on labelled steps",
     "eval": "`eval` only samples and grades data.val_files",
+    "audit": "`audit` holds the policy still, and neither evaluates nor saves it",
     "label": "`label` only samples model.path on data.train_files, and completes its steps",
     "score": "`score` only runs the reward model or its function over every solution in data.val_files",
 }
@@ -60,7 +70,7 @@ class Situation:
     def why_unread(self, key: str) -> str | None:
         """Return the reason why the command never reads the key, or None if it may."""
         usage, command = usage_of(key), _COMMANDS[self.command]
-        if usage.readers & self._readers and not usage.misleads(command):
+        if usage.readers & self._readers and not usage.misleads(command) and not usage.is_skipped_by(command):
             return None
         others = " and ".join(f"`{name}`" for name, readers in _COMMANDS.items() if readers & usage.readers)
         return usage.instead(command) or _WHAT_IT_DOES.get(self.command, f"only {others} reads that section")
@@ -122,6 +132,8 @@ class Situation:
     def _readers(self) -> Readers:
         """The parts of the product that run. `eval` may end with what `score` does."""
         scoring = SCORE_WITH_FUNCTION if self.config.reward_model.function else SCORE_WITH_MODEL
+        if self.command == "audit":
+            return AUDIT | TRAIN
         if self.command == "score":
             return scoring
         return EVAL | scoring if self.command == "eval" and self.config.has_best_of_n else _COMMANDS[self.command]

@@ -16,6 +16,7 @@ from prime_megatron.settings.usage import (
     GENERATING,
     LABEL,
     NEW_MEASURE,
+    NOT_IN_AUDIT,
     REGENERATES,
     SCORE_WITH_MODEL,
     SFT,
@@ -96,7 +97,7 @@ class RolloutConfig(Section):
     """Time limit for one call of the environment."""
     environment_workers: Annotated[int | None, NO_ENVIRONMENT, FREE] = Field(default=None, ge=1, le=4096)
     """Calls that a rank makes at a time. null: 64 of your own class; of `python`, twice its cores and at least 4."""
-    max_staleness: Annotated[int, TRAIN, REGENERATES] = Field(default=0, ge=0, le=16)
+    max_staleness: Annotated[int, TRAIN, NOT_IN_AUDIT, REGENERATES] = Field(default=0, ge=0, le=16)
     """Steps by which a trained token may lag the policy. Above 0, a step does not wait for its longest responses, and
     they go on under the next weights."""
     stale_ratio_cap: Annotated[PositiveFloat | None, TRAIN, NOT_STALE, ALL_CAPPED, FREE] = 2.0
@@ -151,7 +152,7 @@ class RolloutConfig(Section):
 
 
 class EvalConfig(Section):
-    USAGE = (TRAIN | EVAL, NO_VALIDATION)
+    USAGE = (TRAIN | EVAL, NOT_IN_AUDIT, NO_VALIDATION)
 
     n: Annotated[int, FREE] = Field(default=1, ge=1, le=1024)
     """Responses to each validation prompt."""

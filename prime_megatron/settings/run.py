@@ -21,6 +21,7 @@ from prime_megatron.settings.usage import (
     FIXED,
     FREE,
     LABEL,
+    NOT_IN_AUDIT,
     REGENERATES,
     SCORE,
     SCORE_WITH_MODEL,
@@ -42,19 +43,19 @@ class RunConfig(Section):
     """The run's folder. A run that is already there continues."""
     seed: Annotated[int, TRAINING | EVAL | LABEL, FIXED | REGENERATES] = Field(default=0, ge=0, lt=2**32)
     """Sets the order of prompts and every response's seed."""
-    total_steps: Annotated[PositiveInt | None, FREE] = None
+    total_steps: Annotated[PositiveInt | None, NOT_IN_AUDIT, FREE] = None
     """Steps to train. A step is one rollout and its updates."""
-    total_epochs: Annotated[PositiveFloat | None, FREE] = None
+    total_epochs: Annotated[PositiveFloat | None, NOT_IN_AUDIT, FREE] = None
     """Passes over the data, in place of `total_steps`; filtered prompts count. With neither key, one pass."""
-    eval_every_steps: Annotated[NonNegativeInt, NO_VALIDATION, FREE] = 50
+    eval_every_steps: Annotated[NonNegativeInt, NO_VALIDATION, NOT_IN_AUDIT, FREE] = 50
     """Steps between evaluations, besides those before and after training. 0: only those two."""
-    eval_before_training: Annotated[bool, NO_VALIDATION, FREE] = True
+    eval_before_training: Annotated[bool, NO_VALIDATION, NOT_IN_AUDIT, FREE] = True
     """Evaluate the model as it starts."""
-    start_from: Annotated[Path | None, FREE] = None
+    start_from: Annotated[Path | None, NOT_IN_AUDIT, FREE] = None
     """Branch from another run's folder, or from one of its checkpoints. The steps count on from there."""
-    stop_on_collapse: Annotated[bool, TRAIN, Misleads(SFT | TRAIN_PRM), FREE] = False
+    stop_on_collapse: Annotated[bool, TRAIN, Misleads(SFT | TRAIN_PRM), NOT_IN_AUDIT, FREE] = False
     """Save and stop at a collapse warning."""
-    max_idle_steps: Annotated[NonNegativeInt, TRAIN, Misleads(SFT | TRAIN_PRM), FREE] = 10
+    max_idle_steps: Annotated[NonNegativeInt, TRAIN, Misleads(SFT | TRAIN_PRM), NOT_IN_AUDIT, FREE] = 10
     """Save and stop after this many steps in a row whose advantages are all 0. 0: never."""
     max_skipped_updates: Annotated[PositiveInt, FREE] = 3
     """The run stops after this many updates in a row with a non-finite loss or gradient."""
@@ -63,7 +64,7 @@ class RunConfig(Section):
 
 
 class CheckpointConfig(Section):
-    USAGE = (TRAINING, FREE)
+    USAGE = (TRAINING, NOT_IN_AUDIT, FREE)
 
     every_steps: NonNegativeInt = 50
     """Steps between checkpoints. 0: not by steps. There is always one at the end, and when a run is stopped."""

@@ -5,7 +5,17 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from prime_megatron.settings.section import Section
-from prime_megatron.settings.usage import FREE, REGENERATES_AHEAD, SFT, TRAIN, TRAIN_PRM, TRAINING, Misleads, Unused
+from prime_megatron.settings.usage import (
+    FREE,
+    NOT_IN_AUDIT,
+    REGENERATES_AHEAD,
+    SFT,
+    TRAIN,
+    TRAIN_PRM,
+    TRAINING,
+    Misleads,
+    Unused,
+)
 
 NO_TRACKERS = Unused("there are no tracking.trackers", lambda run: not run.config.tracking.trackers)
 NO_WANDB = Unused("wandb is not among tracking.trackers", lambda run: "wandb" not in run.config.tracking.trackers)
@@ -15,7 +25,7 @@ NO_SAMPLES = Unused("tracking.sample_groups is 0", lambda run: not run.config.tr
 class TrackingConfig(Section):
     """Experiment trackers, and the responses that are saved for the report."""
 
-    USAGE = (TRAINING, FREE)
+    USAGE = (TRAINING, NOT_IN_AUDIT, FREE)
 
     trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
     """Trackers that get every metric as well. Each needs the extra of the same name."""

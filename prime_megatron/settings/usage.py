@@ -24,18 +24,20 @@ class Readers(Flag):
     TRAIN_PRM = auto()
     EVAL = auto()
     LABEL = auto()
+    AUDIT = auto()
+    """It also reads the keys of `train`, except those that are marked `Skipped`."""
     SCORE_WITH_MODEL = auto()
     SCORE_WITH_FUNCTION = auto()
 
 
-TRAIN, SFT, TRAIN_PRM, EVAL, LABEL, SCORE_WITH_MODEL, SCORE_WITH_FUNCTION = Readers
+TRAIN, SFT, TRAIN_PRM, EVAL, LABEL, AUDIT, SCORE_WITH_MODEL, SCORE_WITH_FUNCTION = Readers
 SCORE = SCORE_WITH_MODEL | SCORE_WITH_FUNCTION
 TRAINING = TRAIN | SFT | TRAIN_PRM
 GENERATING = TRAIN | EVAL | LABEL
 WITH_PROMPTS = GENERATING | SFT
 ON_MEGATRON = TRAINING | SCORE_WITH_MODEL
 WITH_MODEL = ON_MEGATRON | GENERATING
-EVERY_COMMAND = WITH_MODEL | SCORE
+EVERY_COMMAND = WITH_MODEL | SCORE | AUDIT
 
 
 class OnChange(Flag):
@@ -91,4 +93,12 @@ class Misleads:
     commands: Readers
 
 
-Mark = Readers | OnChange | FixedEntries | Unused | Instead | Misleads
+@dataclass(frozen=True)
+class Skipped:
+    """Marks a key of `train` that these commands do not read, although they run its steps."""
+
+    commands: Readers
+
+
+NOT_IN_AUDIT = Skipped(AUDIT)
+Mark = Skipped | Readers | OnChange | FixedEntries | Unused | Instead | Misleads

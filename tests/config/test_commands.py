@@ -39,6 +39,7 @@ def own(tmp_path):
             "eval.n=2 parallel.tensor=2 actor.lr=1",
             "rollout.n=2 rollout.top_p=0.5 label.soft=true data.shuffle=false",
         ),
+        ("audit", "eval.n=2 run.total_steps=3 checkpoint.keep=1 label.soft=true", "rollout.n=2 algorithm.name=grpo"),
         ("sft", "algorithm.kl_coef=1 rollout.n=8 actor.clip_ratio=0.1 lora.alpha=1 eval.n=2", "actor.lr=1"),
     ],
 )

@@ -34,7 +34,7 @@ def test_a_key_that_says_nothing_cannot_change():
     assert Usage((TRAIN,)).on_change == FIXED | REGENERATES
 
 
-@pytest.mark.parametrize("command", ["train", "sft", "train-prm", "eval", "score", "label"])
+@pytest.mark.parametrize("command", ["train", "sft", "train-prm", "eval", "score", "label", "audit"])
 def test_every_condition_can_be_judged_and_worded(command):
     situation = Situation(load_config("pure_7b", ["eval.n=2"]), command)
     reasons = {situation.why_unused(key) for key, _ in config_keys()}
