@@ -116,6 +116,10 @@ class Model:
             pass
         self.mesh.barrier()
 
+    def classify(self, hidden: Tensor) -> Tensor:
+        """Return the two logits of each hidden state."""
+        return self.trunk.output_layer(hidden)
+
     def infer(self, sequences: Sequences, budget: Budget, next_tokens: NextTokens | None = None) -> Tensor:
         """[reads, 2] in float32, on the host of every rank."""
         with torch.no_grad():
@@ -235,7 +239,7 @@ class Model:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=tp)
         hidden = F.embedding(to_device(read_at, device), hidden.squeeze(1))
         if next_tokens is None:
-            return self.trunk.output_layer(hidden).float()
+            return self.classify(hidden).float()
         log_probs, entropy = token_log_probs(
             hidden,
             self.trunk.vocabulary_weight,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prime_megatron.config.schema import Config
+from prime_megatron.credit.critic import Critic
 from prime_megatron.credit.implicit import Implicit
 from prime_megatron.credit.models import LanguageModel, SourceModel, StepModel
 from prime_megatron.credit.prm import StepPrm
@@ -15,7 +16,12 @@ from prime_megatron.errors import UserError
 from prime_megatron.settings.credit import CreditConfig
 from prime_megatron.support import user_code
 
-SOURCES: Mapping[str, type[CreditSource]] = {"implicit": Implicit, "prm": StepPrm, "teacher": Teacher}
+SOURCES: Mapping[str, type[CreditSource]] = {
+    "implicit": Implicit,
+    "prm": StepPrm,
+    "teacher": Teacher,
+    "critic": Critic,
+}
 _RECIPE_PATH_KEYS = {"reward_model": "reward_model.path", "reward_reference": "reward_model.ref_path"}
 
 
@@ -108,9 +114,15 @@ def _role(config: Config, source: NamedSource, attribute: str) -> Role:
 
 
 def _with_lora(role: Role, rank: int, has_reference: bool) -> Role:
-    """Under LoRA, each language model that learns is an adapter: on the reference, if that has its first weights."""
+    """Under LoRA, a language or value model that learns is an adapter, on a shared base where there is one."""
     if not rank or role.optimizer is None:
         return role
+    if role.head == "value":
+        if role.path_key != "model.path":
+            raise UserError(
+                f"lora.rank is set, so {role.name} is an adapter on the policy's base, and cannot have a path"
+            )
+        return replace(role, lora_rank=rank, base=REFERENCE if has_reference else POLICY)
     if role.head != "language":
         raise UserError(f"lora.rank is set, and {role.name} would learn with a {role.head} head, which LoRA cannot do")
     return replace(role, lora_rank=rank, base=REFERENCE if has_reference and role.path_key == "model.path" else None)

@@ -3,6 +3,18 @@
 _ALWAYS = "always on here"
 # By the key's last parts, so that `actor_rollout_ref.` can be left out.
 _OURS = {
+    # Before the keys whose last parts they share.
+    "critic.optim.lr": "credit.critic.lr",
+    "critic.optim.lr_warmup_steps": "credit.critic.warmup_steps",
+    "critic.optim.weight_decay": "credit.critic.weight_decay",
+    "critic.grad_clip": "credit.critic.grad_clip",
+    "critic.model.path": "credit.critic.path",
+    "critic.ppo_mini_batch_size": "credit.critic.prompts_per_update",
+    "critic.ppo_epochs": "credit.critic.epochs",
+    "critic.cliprange_value": "not needed here: values are not clipped, and the head is bounded",
+    "critic.enable": "algorithm.name: ppo",
+    "critic_warmup": "credit.critic.critic_only_steps",
+    "algorithm.lam": "credit.critic.gae_lambda",
     "adv_estimator": "algorithm.name (verl's PRIME has adv_estimator=rloo, and is `prime` here)",
     "train_batch_size": "data.prompts_per_step",
     "prompt_key": "data.columns.question",

@@ -103,6 +103,12 @@ class SourceModel:
             )
         return self._worker
 
+    @property
+    def updates(self) -> int:
+        """How many updates this model has had, including those before a resume."""
+        self._require_training()
+        return self.worker.learner.updates
+
     def _require_training(self) -> None:
         if self.training is None:
             raise UserError(

@@ -24,6 +24,10 @@ class CreditSource(ABC):
     """The policy as it is now. The trainer sets this before the first step."""
     learns_first = False
     """Whether `learn` sees a batch before `advantages` does. Otherwise it comes after the policy's update."""
+    needs_answers = False
+    """Whether it learns from the grades, so that training data without answers is refused."""
+    is_warming_up = False
+    """Set this while `advantages` gives 0 on purpose. A step without any advantage then leaves the policy as it is."""
 
     @abstractmethod
     def advantages(self, batch: "CreditBatch") -> "Tensor":

@@ -4,6 +4,7 @@ from prime_megatron.errors import UserError
 from prime_megatron.recipes.base import Recipe
 from prime_megatron.recipes.distill import Distill
 from prime_megatron.recipes.grpo import Dapo, DrGrpo, Grpo
+from prime_megatron.recipes.ppo import Ppo
 from prime_megatron.recipes.prime import Prime
 from prime_megatron.recipes.pure import Pure
 from prime_megatron.recipes.rloo import Rloo
@@ -16,6 +17,7 @@ RECIPES: dict[str, type[Recipe]] = {
     "grpo": Grpo,
     "rloo": Rloo,
     "distill": Distill,
+    "ppo": Ppo,
 }
 ESTIMATORS: dict[str, type[Recipe]] = {"rloo": Rloo, "grpo": Grpo, "dr_grpo": DrGrpo}
 """The estimators that `algorithm.advantage` can name."""

@@ -63,6 +63,10 @@ class Sources:
         """Whether a built-in source learns from `acc`. Any other asks for it when it reads `batch.acc`."""
         return any(isinstance(each.source, RewardSource) and each.source.needs_accuracy for each in self.all)
 
+    @property
+    def is_warming_up(self) -> bool:
+        return any(each.source.is_warming_up for each in self.all)
+
     def begin_step(self, step: int, batch: Batch, before_update: PolicyOutputs) -> None:
         """Give each source a view of the batch of its own, so that none sees what another does to a tensor."""
         longest = max(len(batch.transcript(row).token_ids) for row in range(len(batch.lengths))) if self.all else 0

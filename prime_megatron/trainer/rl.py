@@ -13,7 +13,7 @@ from prime_megatron.backend.startup import check_attention
 from prime_megatron.config import Config
 from prime_megatron.config.unused import unused_key_warnings
 from prime_megatron.credit.roles import POLICY, REFERENCE
-from prime_megatron.data.batch import StepRewards
+from prime_megatron.data.batch import Batch, StepRewards
 from prime_megatron.distributed.channel import RolloutChannel
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import device_bytes, first_ranks_first, require_agreement
@@ -116,7 +116,7 @@ class RlTrainer(Trainer):
         advantages = credit.added_to(self.advantages(batch, credit.process, step))
 
         # Update the policy, and then the sources.
-        metrics |= self.policy.update(batch, advantages, self._learning_rate(self.config.actor))
+        metrics |= self.update_policy(batch, advantages)
         before_update.keep_first_pass()
         self.sources.learn(first=False)
 
@@ -124,6 +124,11 @@ class RlTrainer(Trainer):
         self._watch(rollout, advantages, metrics)
         self.generation.end_step()
         return StepResult(rollout.position, metrics)
+
+    def update_policy(self, batch: Batch, advantages: Tensor) -> Metrics:
+        """Make the step's updates of the policy, at a rate of 0 while it only waits for a source to warm up."""
+        waits = self.sources.is_warming_up and not advantages.any()
+        return self.policy.update(batch, advantages, 0.0 if waits else self._learning_rate(self.config.actor))
 
     def evaluate(self, step: int) -> Metrics:
         if not self.inputs.validation:
@@ -187,8 +192,9 @@ class RlTrainer(Trainer):
     def _watch(self, rollout: Rollout, advantages: Tensor, metrics: Metrics) -> None:
         """Set `stop_reason` if further steps would be useless."""
         step, is_last, watchdog = self._step, self._step >= self._total_steps, self._watchdog
-        reason = watchdog.check_gap(metrics.get("rollout/logprob_gap"))
-        self.stop_reason = reason or watchdog.check_advantages(rollout.groups, advantages, metrics, is_last, step)
+        self.stop_reason = watchdog.check_gap(metrics.get("rollout/logprob_gap"))
+        if not self.stop_reason and not self.sources.is_warming_up:
+            self.stop_reason = watchdog.check_advantages(rollout.groups, advantages, metrics, is_last, step)
         if self.stop_reason and is_last:  # the run ends anyway
             self.context.log.warn(step, self.stop_reason)
             self.stop_reason = None

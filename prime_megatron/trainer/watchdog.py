@@ -66,7 +66,7 @@ class Watchdog:
             if config.algorithm.overlong_filtering and truncated:
                 return f"{cut_off}, and algorithm.overlong_filtering leaves those out. Raise that length."
             return "the loss gives them no gradient. Check actor.loss."
-        if config.algorithm.advantage == "none":
+        if config.algorithm.advantage == "none" and len({grade.score for grade in grades}) > 1:
             return f"algorithm.advantage is none, and the sources of credit ({', '.join(config.credit)}) give 0."
         if any(len({grade.score for grade in group.grades}) > 1 for group in groups):
             return "the scores differ, and none of that reaches the advantages. Check the keys of `algorithm`."

@@ -13,6 +13,7 @@ from prime_megatron.backend.learner import Learner
 from prime_megatron.backend.lora import LoraModel
 from prime_megatron.backend.model import Model, NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
+from prime_megatron.backend.value_adapter import ValueAdapter
 from prime_megatron.credit.roles import REFERENCE, Role
 from prime_megatron.data.batch import Batch
 from prime_megatron.models.tensors import Adapter
@@ -57,7 +58,11 @@ class LanguageWorker:
             if lora.base:
                 self.offloader.load_for("scoring", lora.base.name)
             frozen = lora.base.model if lora.base else Model(folder, scoring.runtime, trainable=False)
-            self.model = LoraModel(frozen, lora.adapter, f"{lora.seed}/{role.name}")
+            if isinstance(frozen, LoraModel):  # the policy, whose own base is shared
+                frozen = frozen.base
+            self.model = (ValueAdapter if role.head == "value" else LoraModel)(
+                frozen, lora.adapter, f"{lora.seed}/{role.name}"
+            )
         else:
             trainable = role.optimizer is not None
             self.model = Model(folder, scoring.runtime, trainable=trainable, classify=role.head == "value")

@@ -109,8 +109,8 @@ class PolicyWorker(LanguageWorker):
             metrics["actor/kl"] = kl_penalty(old, batch.ref_log_probs, self._algorithm.kl_kind).mean().item()
         return metrics
 
-    def _update(self, batch: Batch, advantages: Tensor, lr: float) -> tuple[Metrics, Tensor, Tensor]:
-        """Make one optimizer update. Returns its metrics, the model's outputs, and the experts' load."""
+    def backward(self, batch: Batch, advantages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Compute the loss's gradient, without applying it. Returns the tokens' weights, outputs and experts' load."""
         actor = self._actor
         counts = batch.lengths * ~batch.truncated if self._algorithm.overlong_filtering else batch.lengths
         # Taken over the whole update, these make the loss a plain sum over packs and ranks.
@@ -125,7 +125,12 @@ class PolicyWorker(LanguageWorker):
             return agg_loss(losses, own, weights=own)
 
         wanted = NextTokens(batch.tokens, self.scoring.temperature, "gradient" if actor.entropy_coef else "value")
-        outputs, load = self._backward(batch, advantages * weights, wanted, pack_loss)
+        return weights, *self._backward(batch, advantages * weights, wanted, pack_loss)
+
+    def _update(self, batch: Batch, advantages: Tensor, lr: float) -> tuple[Metrics, Tensor, Tensor]:
+        """Make one optimizer update. Returns its metrics, the model's outputs, and the experts' load."""
+        actor = self._actor
+        weights, outputs, load = self.backward(batch, advantages)
 
         # Once more over the whole update, so that the figures do not depend on how it was split.
         log_probs = outputs[:, 0]

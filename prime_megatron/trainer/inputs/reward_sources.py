@@ -1,7 +1,7 @@
 """Refuses an RL run in which a source of reward could never reach the policy."""
 
 from prime_megatron.config import Config
-from prime_megatron.config.sources import create_sources
+from prime_megatron.config.sources import NamedSource, create_sources
 from prime_megatron.credit.implicit import Implicit
 from prime_megatron.credit.source import RewardSource
 from prime_megatron.data.dataset import Dataset
@@ -13,40 +13,47 @@ from prime_megatron.settings.hooks import load_hook
 
 def check_answers(config: Config, train: Dataset) -> None:
     """Refuse data that leaves the built-in verifiers nothing to compare with. Your own function may need no answers."""
-    recipe, why = config.recipe, f"{config.algorithm.title} learns from outcomes"
-    if config.reward.function:
+    if config.reward.function or not (why := _why_answers_are_needed(config)):
         return
-    if config.algorithm.advantage == "none":
-        sources = create_sources(config)
-        if learners := [
-            each for each in sources if isinstance(each.source, RewardSource) and each.source.needs_accuracy
-        ]:
-            train.require_answers(f"credit.{learners[0].name} learns from outcomes")
-        return
-    if config.credit:
-        why += " unless algorithm.advantage is none"
-    if isinstance(recipe, Pure | Distill):
-        if not config.algorithm.verifiable_reward_coef:
-            return
-        why += (
-            " or algorithm.verifiable_reward_coef is 0"
-            if config.credit
-            else " unless algorithm.verifiable_reward_coef is 0"
-        )
-    elif "algorithm.name" in config.own_code and recipe.reward_model in ("step", "teacher"):
-        return  # it may learn from that model alone
     if unread := files_without_answer_column(train):
         raise UserError(
             f"{unread[0]} has no column that is recognised as the answer, and {why}. Name that column in "
             "data.columns.answer. If its prompts are meant to have no answers, give it an empty column `answer`."
         )
-    if isinstance(recipe, Prime | Dapo):
+    if _needs_every_answer(config):
         train.require_answers(why)
     if train.missing_answers == len(train):
         raise UserError(
             f"None of the {len(train):,} training rows has an answer (the first: {train.place(0)}), and {why}. "
             "`prime-megatron data` shows how a file is read, and data.columns.answer names the answers' column."
         )
+
+
+def _why_answers_are_needed(config: Config) -> str | None:
+    """Name what learns from the outcomes, or return None if nothing has to."""
+    algorithm, recipe = config.algorithm, config.recipe
+    for each in create_sources(config):
+        if each.name and (each.source.needs_answers or _learns_from_accuracy(each)):
+            return f"credit.{each.name} learns from outcomes"
+    if algorithm.advantage == "none":
+        return None
+    exceptions = ["algorithm.advantage is none"] if config.credit else []
+    if isinstance(recipe, Pure | Distill):
+        if not algorithm.verifiable_reward_coef:
+            return None
+        exceptions.append("algorithm.verifiable_reward_coef is 0")
+    elif "algorithm.name" in config.own_code and recipe.reward_model in ("step", "teacher"):
+        return None  # it may learn from that model alone
+    return f"{algorithm.title} learns from outcomes" + (f" unless {' or '.join(exceptions)}" if exceptions else "")
+
+
+def _needs_every_answer(config: Config) -> bool:
+    is_prime_or_dapo = config.algorithm.advantage != "none" and isinstance(config.recipe, Prime | Dapo)
+    return is_prime_or_dapo or any(_learns_from_accuracy(each) for each in create_sources(config) if each.name)
+
+
+def _learns_from_accuracy(each: NamedSource) -> bool:
+    return isinstance(each.source, RewardSource) and each.source.needs_accuracy
 
 
 def files_without_answer_column(dataset: Dataset) -> list[str]:
