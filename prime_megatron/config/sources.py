@@ -7,6 +7,7 @@ from typing import Any
 from prime_megatron.config.schema import Config
 from prime_megatron.credit.critic import Critic
 from prime_megatron.credit.implicit import Implicit
+from prime_megatron.credit.judge import Judge
 from prime_megatron.credit.models import LanguageModel, SourceModel, StepModel
 from prime_megatron.credit.prm import StepPrm
 from prime_megatron.credit.roles import POLICY, REFERENCE, Role
@@ -18,6 +19,7 @@ from prime_megatron.support import user_code
 
 SOURCES: Mapping[str, type[CreditSource]] = {
     "implicit": Implicit,
+    "judge": Judge,
     "prm": StepPrm,
     "teacher": Teacher,
     "critic": Critic,

@@ -40,6 +40,10 @@ class CreditSource(ABC):
         """Return a message for each option that this source cannot work with."""
         return ()
 
+    def missing(self) -> Iterable[str]:
+        """Return a message for each thing that this machine lacks. Only training asks, before it loads a model."""
+        return ()
+
     def log(self, **metrics: SupportsFloat) -> None:
         """Add figures to this step's metrics, under `credit/NAME/`."""
         self.logged.update({name: float(value) for name, value in metrics.items()})

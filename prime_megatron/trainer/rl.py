@@ -11,6 +11,7 @@ from torch import Tensor
 from prime_megatron.backend.learner import learning_rate
 from prime_megatron.backend.startup import check_attention
 from prime_megatron.config import Config
+from prime_megatron.config.sources import create_sources
 from prime_megatron.config.unused import unused_key_warnings
 from prime_megatron.credit.roles import POLICY, REFERENCE
 from prime_megatron.data.batch import Batch, StepRewards
@@ -242,6 +243,8 @@ def _introduce(context: Context, inputs: Inputs, channel: RolloutChannel | None)
     """Say what the run is, and what is doubtful about it, before any model loads."""
     config, runtime, log = context.config, context.runtime, context.log
     mesh, shape = runtime.mesh, Architecture.from_folder(inputs.folders[POLICY])
+    if missing := [f"credit.{each.name}: {what}" for each in create_sources(config) for what in each.source.missing()]:
+        raise UserError("\n".join(missing))
     engine = choose_engine(config.rollout.engine, mesh.device)
     require_agreement("rollout engine", engine)
     log.say(*check_attention(runtime, shape, config.max_length, config.actor.max_tokens_per_micro_batch))
