@@ -55,16 +55,17 @@ def load_config(
     for parts in [*([file.values] for file in _files(source)), _changes(overrides)]:
         values = reduce(_merge, parts, _without_inherited_greed(values, reduce(_merge, parts, {})))
     values = {key: value for key, value in values.items() if value is not None or key not in Config.model_fields}
-    if isinstance(sources := values.get("credit"), dict):
-        values["credit"] = {name: entry for name, entry in sources.items() if entry is not None}
     if found := list(removed_settings(values)):
         raise UserError("\n".join(found))
     if not needs_policy and not _peek(values, "model", "path"):
         named = (_peek(values, "reward_model", key) for key in ("ref_path", "path", "function"))
         other = next(filter(None, named), None)
         values = _merge(values, {"model": {"path": other}}) if other else values
+    values = _merge(_merge({"run": {}, "model": {}}, _defaults(values)), values)
+    if isinstance(sources := values.get("credit"), dict):
+        values["credit"] = {name: entry for name, entry in sources.items() if entry is not None}
     try:
-        config = Config.model_validate(_merge(_merge({"run": {}, "model": {}}, _defaults(values)), values))
+        config = Config.model_validate(values)
     except ValidationError as error:
         raise UserError("\n".join(dict.fromkeys(_explain(error)))) from None
     if needs_policy and (found := list(conflicts(config))):  # every conflict is about generating or training
@@ -85,7 +86,10 @@ def stated_keys(config: Config, source: str, overrides: Sequence[str]) -> list[s
 def dump_config(config: Config) -> str:
     """Write every key as YAML, except the unset ones of a PRM's format, which have to follow the PRM."""
     unset = {"format", "prompt", "step_separator"} - config.reward_model.model_fields_set
-    return write_yaml(config.model_dump(mode="json", exclude={"reward_model": unset}))
+    values = config.model_dump(mode="json", exclude={"reward_model": unset})
+    # A source of the recipe's that was dropped has to say so, or it would come back with the recipe's defaults.
+    dropped = [name for name in recipe_defaults(config.algorithm.name).get("credit", {}) if name not in config.credit]
+    return write_yaml(values | {"credit": dict.fromkeys(dropped) | values["credit"]})
 
 
 def default_values(config: Config) -> dict[str, Any]:

@@ -57,7 +57,11 @@ def _algorithms() -> Iterator[str]:
     fields = dict(config_keys())
     recipes = {("algorithm.name", name): dict(by_dotted_key(recipe_defaults(name))) for name in RECIPES}
     for (cause, name), values in (recipes | IMPLIED_DEFAULTS).items():
-        changed = [f"`{key}: {_yaml(value)}`" for key, value in values.items() if value != fields[key].default]
+        changed = [
+            f"`{key}: {_yaml(value)}`"
+            for key, value in values.items()
+            if key not in fields or value != fields[key].default
+        ]
         yield _row(f"`{cause}: {name}`", ", ".join(changed) or "none")
     yield ""
 
@@ -78,7 +82,7 @@ def _credit() -> Iterator[str]:
         yield _key_row(key, field, is_fixed=True)
     yield ""
     yield "Any other key of an entry goes to its source, and `credit.NAME=null` drops an inherited entry."
-    yield from ("The options of the built-in sources mean what they do under `reward_model`.", "")
+    yield from ("These are the options of [the built-in sources](credit.md).", "")
     for name, source in SOURCES.items():
         yield f"- `{name}`: {', '.join(f'`{option}`' for option in getattr(source, 'OPTIONS', ()))}"
     yield ""

@@ -12,7 +12,7 @@ from prime_megatron.settings.reward import OverlongBufferConfig
 from prime_megatron.settings.section import Section
 from prime_megatron.settings.usage import FIXED, FREE, REGENERATES, SCORE_WITH_MODEL, SFT, TRAIN, Misleads, Unused
 
-RECIPES = ("prime", "pure", "dapo", "grpo", "rloo", "distill")
+RECIPES = ("prime", "pure", "dapo", "grpo", "rloo", "distill", "ppo", "vineppo")
 ESTIMATORS = ("rloo", "grpo", "dr_grpo")
 
 OTHER_FILTER = Unused(

@@ -31,6 +31,7 @@ from prime_megatron.settings.usage import (
 READS_STEPS = TRAIN | TRAIN_PRM | SCORE_WITH_MODEL
 BY_FUNCTION = Unused("reward_model.function scores the steps", lambda run: run.source == "function", TRAIN)
 NO_PRM = Unused("{config.algorithm.name} loads no step PRM here", lambda run: run.source not in ("prm", "own"), TRAIN)
+NO_STEP_FUNCTION = Unused("there is no reward_model.function", lambda run: not run.config.reward_model.function)
 FROZEN = Unused("reward_model.update is none", lambda run: run.config.reward_model.update == "none")
 MINIMUM_RETURN = Unused("algorithm.return_method is min", lambda run: run.config.algorithm.return_method == "min")
 FIXED_BATCHES = Unused("reward_model.micro_batch_size is set", lambda run: run.config.reward_model.micro_batch_size)
@@ -52,6 +53,9 @@ class RewardModelConfig(OptimizerConfig):
     the one that it was trained against."""
     function: Annotated[str | None, or_own(), TRAIN | SCORE, FIXED] = None
     """PURE and `score`: your own function that scores each step, in place of a PRM."""
+    function_concurrency: Annotated[PositiveInt, TRAIN | SCORE, NO_STEP_FUNCTION, FREE] = 32
+    """Calls of `function` that each rank makes at a time: in threads, or on an event loop if it is async. 1 keeps a
+    function that is not thread-safe in the main thread."""
     parallel: Annotated[ParallelConfig | None, TRAIN | SCORE_WITH_MODEL, NO_PRM, FREE] = None
     """PURE and `score`: the PRM's own layout, with the keys of `parallel`. null: the run's."""
     grad_clip: Annotated[PositiveFloat, NO_IMPLICIT_MODEL, FROZEN, FREE] = 10.0

@@ -5,7 +5,7 @@ from typing import Any
 
 from prime_megatron.config import Config
 from prime_megatron.config.keys import by_dotted_key, config_keys, declared_key, usage_of
-from prime_megatron.config.sources import model_roles
+from prime_megatron.config.sources import create_sources, model_roles
 from prime_megatron.config.unused import Situation
 from prime_megatron.runs.checkpoints import Manifest
 from prime_megatron.settings.credit import BUILT_IN_SOURCES
@@ -15,14 +15,18 @@ from prime_megatron.trainer.inputs.identity import Identity
 
 def marked(keys: Iterable[str], mark: OnChange, config: Config) -> list[str]:
     """Return those of the keys whose change has one of the consequences in `mark`."""
-    return [key for key in keys if mark & usage_of(_stand_in(key, config)).on_change]
+    return [key for key in keys if mark & (_option_rule(key, config) or usage_of(key).on_change)]
 
 
-def _stand_in(key: str, config: Config) -> str:
-    """Return the key whose rule applies. A built-in source's option follows the same key of `reward_model`."""
-    section, name, option = [*key.split(".", 2), "", ""][:3]
-    is_built_in = section == "credit" and name in config.credit and config.credit[name].source in BUILT_IN_SOURCES
-    return f"reward_model.{option}" if is_built_in and declared_key(f"reward_model.{option}") else key
+def _option_rule(key: str, config: Config) -> OnChange | None:
+    """Return the rule that an option of a built-in source of credit has at its field, if it has one."""
+    section, name, option = [*key.split("."), "", ""][:3]
+    if section != "credit" or name not in config.credit or config.credit[name].source not in BUILT_IN_SOURCES:
+        return None
+    source = next(each.source for each in create_sources(config) if each.name == name)
+    settings = getattr(source, "settings", None)
+    field = type(settings).model_fields.get(option) if settings else None
+    return next((mark for mark in field.metadata if isinstance(mark, OnChange)), None) if field else None
 
 
 def changed_settings(manifest: Manifest, config: Config) -> dict[str, str]:

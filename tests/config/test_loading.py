@@ -5,6 +5,7 @@ from prime_megatron.config import dump_config, load_config, verl
 from prime_megatron.config.keys import config_keys
 from prime_megatron.config.loading import presets
 from prime_megatron.config.sources import model_roles
+from prime_megatron.credit.critic import Critic
 from prime_megatron.errors import UserError
 
 MINIMAL = "run: {dir: out}\nmodel: {path: m}\ndata: {train_files: [a.jsonl]}\n"
@@ -36,7 +37,7 @@ def test_scientific_notation_is_a_number(load):
         ("actor: {lr: true}", r"actor\.lr"),
         ("actor: 3", "actor is a section"),
         ("actor: [", "cannot read the config"),
-        ("algorithm: {name: ppo}", r"algorithm\.name: .*one of prime, pure"),
+        ("algorithm: {name: a2c}", r"algorithm\.name: .*one of prime, pure"),
         ("reward_model: {credit_assignment: min}", r"credit_assignment: .*strict min-form"),
         ("extends: config.yaml", "extends itself"),
         ("extends: quickstrat", "neither a config file nor a preset.*quickstart"),
@@ -141,7 +142,7 @@ def test_a_key_of_verl_gets_ours_as_its_hint(load, override, hint):
 
 
 def test_every_hint_names_a_real_key():
-    keys = dict(config_keys())
+    keys = {*dict(config_keys()), *(f"credit.critic.{option}" for option in Critic.OPTIONS)}
     assert [
         ours for ours in verl._OURS.values() if "." in ours.split()[0] and ours.split()[0].rstrip(":") not in keys
     ] == []

@@ -128,3 +128,9 @@ def test_a_stored_fp8_cache_becomes_its_key_if_the_run_had_importance_weights(ca
     stored = {"rollout": {"vllm_options": {"kv_cache_dtype": "fp8_e4m3"}}, "actor": {"tis_imp_ratio_cap": cap}}
     rollout = load_config(BASE | migrated(stored)).rollout
     assert (rollout.kv_cache_dtype, rollout.vllm_options) == (dtype, {})
+
+
+def test_a_recipes_source_that_is_dropped_stays_dropped_in_the_stored_config(tmp_path):
+    config = load_config(BASE, ["algorithm.name=ppo", "credit={critic: null, q: {source: implicit}}"])
+    (tmp_path / "stored.yaml").write_text(dump_config(config))
+    assert list(config.credit) == list(load_config(tmp_path / "stored.yaml").credit) == ["q"]
