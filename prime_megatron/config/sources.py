@@ -9,6 +9,7 @@ from prime_megatron.credit.critic import Critic
 from prime_megatron.credit.implicit import Implicit
 from prime_megatron.credit.judge import Judge
 from prime_megatron.credit.models import LanguageModel, SourceModel, StepModel
+from prime_megatron.credit.monte_carlo import MonteCarlo
 from prime_megatron.credit.prm import StepPrm
 from prime_megatron.credit.roles import POLICY, REFERENCE, Role
 from prime_megatron.credit.source import CreditSource
@@ -23,6 +24,7 @@ SOURCES: Mapping[str, type[CreditSource]] = {
     "prm": StepPrm,
     "teacher": Teacher,
     "critic": Critic,
+    "monte_carlo": MonteCarlo,
 }
 _RECIPE_PATH_KEYS = {"reward_model": "reward_model.path", "reward_reference": "reward_model.ref_path"}
 

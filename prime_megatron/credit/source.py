@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, SupportsFloat
 
-from prime_megatron.credit.models import LanguageModel, SourceModel
+from prime_megatron.credit.models import SourceModel
+from prime_megatron.credit.policy import LivePolicy
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,7 +21,7 @@ class CreditSource(ABC):
     Every rank makes the same calls on the same batch, and must get the same result.
     """
 
-    policy: LanguageModel
+    policy: LivePolicy
     """The policy as it is now. The trainer sets this before the first step."""
     learns_first = False
     """Whether `learn` sees a batch before `advantages` does. Otherwise it comes after the policy's update."""

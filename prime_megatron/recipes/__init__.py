@@ -8,6 +8,7 @@ from prime_megatron.recipes.ppo import Ppo
 from prime_megatron.recipes.prime import Prime
 from prime_megatron.recipes.pure import Pure
 from prime_megatron.recipes.rloo import Rloo
+from prime_megatron.recipes.vineppo import VinePpo
 from prime_megatron.support import user_code
 
 RECIPES: dict[str, type[Recipe]] = {
@@ -18,6 +19,7 @@ RECIPES: dict[str, type[Recipe]] = {
     "rloo": Rloo,
     "distill": Distill,
     "ppo": Ppo,
+    "vineppo": VinePpo,
 }
 ESTIMATORS: dict[str, type[Recipe]] = {"rloo": Rloo, "grpo": Grpo, "dr_grpo": DrGrpo}
 """The estimators that `algorithm.advantage` can name."""

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from prime_megatron.config.sources import SOURCES, NamedSource, create_sources
 from prime_megatron.credit.batch import BatchReader, CreditBatch
-from prime_megatron.credit.models import LanguageModel
+from prime_megatron.credit.policy import LivePolicy
 from prime_megatron.credit.source import RewardSource
 from prime_megatron.data.batch import Batch, ProcessRewards
 from prime_megatron.distributed.world import host_group
 from prime_megatron.errors import RunError, UserError
+from prime_megatron.rollout.generation import Generation
+from prime_megatron.trainer.completions import Completer
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.inputs.rl import Inputs
 from prime_megatron.trainer.roles import Worker
@@ -47,13 +49,21 @@ class Credit:
 class Sources:
     """A run's sources of credit, connected to their models. A step calls `begin_step`, `learn` and `assign`."""
 
-    def __init__(self, context: Context, inputs: Inputs, policy: PolicyWorker, workers: Mapping[str, Worker]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        inputs: Inputs,
+        policy: PolicyWorker,
+        workers: Mapping[str, Worker],
+        generation: Generation,
+    ) -> None:
+        self._completer = Completer(generation, policy.model.tensors)
         self._context, self._inputs, self._policy = context, inputs, policy
         self.all = create_sources(context.config)
         for each in self.all:
             for attribute, model in each.source.models.items():
                 model.connect(workers[each.role_of(attribute)])  # type: ignore[arg-type]
-            each.source.policy = LanguageModel()
+            each.source.policy = LivePolicy(partial(self._completer.complete, each.name))
             each.source.policy.connect(policy)  # type: ignore[arg-type]
         self._batches: dict[str | None, CreditBatch] = {}
         self._step = 0
@@ -80,6 +90,7 @@ class Sources:
             self._context.config.data.max_response_length,
             self._context.heartbeat.beat,
         )
+        self._completer.begin_step(step)
         self._step, self._batches = step, {each.name: CreditBatch(batch, reader) for each in self.all}
         for each in self.all:
             each.source.logged.clear()
@@ -105,7 +116,7 @@ class Sources:
     def end_step(self) -> Metrics:
         """Return what the sources have logged: the recipe's own under `rm/`, and the others under `credit/NAME/`."""
         self._batches = {}
-        return {
+        return self._completer.metrics() | {
             f"credit/{each.name}/{name}" if each.name else f"rm/{name}": value
             for each in self.all
             for name, value in each.source.logged.items()

@@ -87,7 +87,7 @@ class RlTrainer(Trainer):
         assert isinstance(policy, PolicyWorker) and (reference is None or isinstance(reference, LanguageWorker))
         self.policy, self.reference = policy, reference
         self.learners = {name: worker.learner for name, worker in self.workers.items() if worker.learner}
-        self.sources = Sources(context, inputs, policy, self.workers)
+        self.sources = Sources(context, inputs, policy, self.workers, generation)
         self.advantages = Advantages(config, inputs.tokenizer)
 
         self._watchdog, self._failures = Watchdog(config, gap, runtime.dtype), FailureWarnings()
@@ -122,6 +122,7 @@ class RlTrainer(Trainer):
         self.sources.learn(first=False)
 
         metrics |= self.sources.end_step() | self._record(rollout, credit, advantages)
+        metrics["rollout/tokens"] += metrics.get("rollout/completion_tokens", 0)
         self._watch(rollout, advantages, metrics)
         self.generation.end_step()
         return StepResult(rollout.position, metrics)
