@@ -20,6 +20,8 @@ from prime_megatron.settings.hooks import ARGUMENTS, load_hook
 from prime_megatron.settings.vllm_options import check_vllm_options
 from prime_megatron.support.user_code import file_of
 
+_GENERATING = ("train", "eval", "label")
+
 
 def config_for(command: str, name: str, overrides: Sequence[str]) -> Config:
     """Load a command's config. `eval` also takes a run's folder or a checkpoint, as the config or `model.path`."""
@@ -80,10 +82,10 @@ def check_settings(config: Config, command: str) -> None:
             "another model token by token, and has to round as that one does; set reward_model.parallel=null"
         )
     require_trackers(config.tracking)
-    if command in ("train", "eval") and config.rollout.engine != "embedded":
+    if command in _GENERATING and config.rollout.engine != "embedded":
         check_vllm_options(config.rollout)
     in_other_processes = {"reward.function": config.reward.function, "rollout.environment": config.rollout.environment}
-    for key, reference in in_other_processes.items() if command in ("train", "eval") else ():
+    for key, reference in in_other_processes.items() if command in _GENERATING else ():
         if (file := file_of(reference or "")) and not file.is_file():
             raise UserError(f"{key}: there is no file {file}")
     if command == "train":

@@ -19,7 +19,7 @@ def shape_of(role: Role, model_config: dict[str, Any]) -> Architecture:
 def check_shapes(config: Config, command: str, ranks: int, shapes: Mapping[str, Architecture]) -> None:
     """Refuse models that cannot work here. `shapes` is by role name, and may leave out one that is not known yet."""
     roles = command_roles(config, command)
-    if command != "eval":
+    if command not in ("eval", "label"):  # those only run the engine, which has no layout
         ranks = config.rollout.training_ranks(ranks) if command in ("train", "doctor") else ranks
         for role in roles:
             if role.name in shapes:

@@ -23,7 +23,7 @@ from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import first_ranks_first
 from prime_megatron.errors import RunError
 from prime_megatron.models.architecture import Architecture
-from prime_megatron.models.prm_format import format_record
+from prime_megatron.models.prm_format import format_record, own_format
 from prime_megatron.rewards.step_statistics import first_error_figures
 from prime_megatron.trainer import loop
 from prime_megatron.trainer.context import Context, StepResult, Trainer
@@ -144,6 +144,8 @@ def train_prm(config: Config, supervision: Supervision) -> None:
         log.say(
             f"A step PRM from {config.model.path}: {len(inputs.train)} solutions, {len(inputs.validation)} held out."
         )
+        if own_format(inputs.folder):
+            log.say("That model is a PRM already, so training continues from its head, in its format.")
         if evaluated := _evaluated(inputs):
             right = sum(each.first_error < 0 for each in evaluated)
             log.say(f"val/f1 rests on {len(evaluated) - right:,} solutions with an error and {right:,} right ones.")
