@@ -38,7 +38,9 @@ def read_weights(
             raise UserError("its weights have changed since")
     except UserError as error:
         raise UserError(f"{folder} is a LoRA adapter, and needs its base {adapter.base}: {error}") from error
-    factors = dict(read_stored(folder, adapter_specs(Architecture.from_folder(folder / "files"), adapter.rank)))
+    head = [spec for spec in specs if spec.name.startswith("score.")]
+    trained = [*adapter_specs(Architecture.from_folder(folder / "files"), adapter.rank), *head]
+    factors = dict(read_stored(folder, trained))
     dtype = dtype or getattr(torch, read_model_config(folder / "files")["dtype"])
     return _merged_weights(WeightReader(base, dtype=dtype), specs, factors, adapter.scale, dtype)
 
@@ -56,6 +58,9 @@ def _merged_weights(
     base: WeightReader, specs: list[TensorSpec], factors: dict[str, Tensor], scale: float, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     for spec in specs:
+        if spec.name in factors:  # a value model's own head
+            yield spec.name, factors[spec.name].to(dtype)
+            continue
         weight = base.read(spec.name, WHOLE).to(dtype)
         a, b = (factors.get(f"{spec.name.removesuffix('.weight')}.lora_{factor}.weight") for factor in "AB")
         if a is not None and b is not None:
