@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from prime_megatron.config import Config
+from prime_megatron.config.commands import evaluation_warnings
 from prime_megatron.credit.step_function import is_blank
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.data.step_search import StepSearch
@@ -22,6 +23,7 @@ from prime_megatron.errors import RunError, UserError
 from prime_megatron.models.files import WeightReader
 from prime_megatron.models.stored import WHOLE
 from prime_megatron.rewards.failures import FailureWarnings
+from prime_megatron.rollout.engines import choose_engine
 from prime_megatron.rollout.groups import Group, check_groups, grades_of
 from prime_megatron.rollout.prefixes import Prefix
 from prime_megatron.rollout.sampler import SampleOptions, Sampler
@@ -187,7 +189,12 @@ def _start(config: Config, inputs: LabelInputs, supervision: Supervision, stack:
     sampler = start_sampler(
         sections, inputs.folder, reader.architecture, inputs.tokenizer, grader, heartbeat, lambda: False
     )
-    _say(f"Grading: {grader.describe()}.", *environment_notes(sampler.engine))
+    unused = evaluation_warnings(config, choose_engine(config.rollout.engine, device), inputs.has_code, "label")
+    _say(
+        *(f"Warning: {warning}" for warning in unused),
+        f"Grading: {grader.describe()}.",
+        *environment_notes(sampler.engine),
+    )
     sampler.engine.wake((spec.name, reader.read(spec.name, WHOLE).to(device, dtype)) for spec in reader.specs)
     heartbeat.beat("label")
     return sampler

@@ -13,10 +13,12 @@ from prime_megatron.data.turn_format import TurnFormat
 from prime_megatron.models.hub import fetch_model, fingerprint
 from prime_megatron.runs.labels import LabelFolder
 from prime_megatron.settings.usage import LABEL, REGENERATES
+from prime_megatron.trainer.inputs.identity import Identity, with_contents
 from prime_megatron.trainer.inputs.models import fetch_command_model
 
 # The rows count by their fingerprint, wherever their files are. A round's size does not change what it samples.
 _FREE_KEYS = ("data.train_files", "data.val_files", "data.prompts_per_step")
+_OWN_FILES = ("reward.function", "rollout.environment", "data.chat_template_file")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class LabelInputs:
             usage = usage_of(key)
             if LABEL in usage.readers and REGENERATES in usage.on_change and key not in _FREE_KEYS:
                 identity.setdefault(key, value)
+        contents = with_contents(Identity("train", {}), config).contents
+        identity |= {f"the contents of {key}": contents[key] for key in _OWN_FILES if key in contents}
         out = LabelFolder(config.run.dir / "label")
         out.read_progress(identity)
         return cls(folder, tokenizer, prompts, dataset.has_code, [*dataset.notes(), *prompts.notes()], out, identity)
