@@ -36,5 +36,5 @@ def write_export(
 
     with writing(out):
         write_model(out.resolve(), folder / "files", state.head, specs, tensors(), dtype, changes)
-        if adapter := state.adapter:
+        if (adapter := state.adapter) and state.head == "language":  # PEFT has no form for our value head
             write_adapter(out, adapter, shape, read_stored(folder, adapter_specs(shape, adapter.rank)), dtype)
