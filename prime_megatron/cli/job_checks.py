@@ -21,6 +21,7 @@ from prime_megatron.runs.checkpoints import Checkpoints
 from prime_megatron.runs.folder import RunFolder
 from prime_megatron.settings.rollout import check_vllm_temperature
 from prime_megatron.trainer.inputs.identity import with_contents
+from prime_megatron.trainer.inputs.label import LabelInputs
 from prime_megatron.trainer.inputs.models import fetch_command_model, fetch_role_model
 from prime_megatron.trainer.inputs.prm import PrmInputs, ScoreInputs
 from prime_megatron.trainer.inputs.rl import EvalInputs, Inputs
@@ -36,8 +37,10 @@ def check_job(config: Config, command: str, *, download: bool, gpu: str, ignore_
     ranks = config.cluster.nodes * config.cluster.gpus_per_node
     if command != "doctor":
         check_settings(config, command)
-    if command in ("train", "eval", "doctor"):
-        yield from _check_engine(config, ranks if command == "eval" else config.rollout.ranks or ranks)
+    if command in ("eval", "label"):
+        yield from _check_engine(config, ranks)
+    elif command in ("train", "doctor"):
+        yield from _check_engine(config, config.rollout.ranks or ranks)
 
     if command == "train":
         engine = "embedded" if config.rollout.engine == "embedded" else "vllm"
@@ -97,9 +100,9 @@ def _check_engine(config: Config, ranks: int) -> Iterator[str]:
 
 
 def _load_inputs(config: Config, command: str) -> list[str]:
-    """Returns their warnings."""
-    if command in ("eval", "score"):
-        (EvalInputs if command == "eval" else ScoreInputs).load(config)
+    """Load the command's inputs, check that it can continue in run.dir, and return the warnings."""
+    if command in ("eval", "score", "label"):
+        (EvalInputs if command == "eval" else ScoreInputs if command == "score" else LabelInputs).load(config)
         return []
     inputs = (Inputs if command == "train" else SftInputs if command == "sft" else PrmInputs).load(config)
     RunFolder(config.run.dir).check_nothing_is_lost(model_paths(config, command))

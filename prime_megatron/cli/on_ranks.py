@@ -1,4 +1,4 @@
-"""The commands that run on every rank: `train`, `sft`, `train-prm`, `eval` and `score`."""
+"""The commands that run on every rank, such as `train` and `eval`."""
 
 import os
 from argparse import Namespace
@@ -67,6 +67,10 @@ def _function_of(command: str) -> Callable[[Config, Supervision], Any]:
             from prime_megatron.trainer.evaluation import evaluate
 
             return evaluate
+        case "label":
+            from prime_megatron.trainer.labelling import label
+
+            return label
     from prime_megatron.trainer.scoring import score
 
     return score
