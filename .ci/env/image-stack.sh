@@ -23,7 +23,7 @@ find_python() {
 
 uv venv --allow-existing --python "$(find_python)" "$venv"
 uv pip install --python "$venv" --constraints docker/constraints.txt --overrides docker/overrides.txt \
-    --requirements pyproject.toml hypothesis peft pytest pytest-xdist
+    --requirements pyproject.toml hypothesis openai peft pytest pytest-xdist
 # TransformerEngine cannot be imported without CUDA, so it stays off the path until the pretend device loads it.
 uv pip install --python "$venv" --constraints docker/constraints.txt --no-deps --target "$venv/transformer-engine" \
     transformer-engine einops
