@@ -8,7 +8,7 @@ import torch
 from prime_megatron.errors import RunError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.rollout.engines.embedded import EmbeddedEngine
-from prime_megatron.rollout.engines.interface import Request, Sampling
+from prime_megatron.rollout.engines.interface import Request, Response, Sampling
 from tests.tiny import tiny_model
 
 RAGGED = Sampling(max_tokens=40, stop_ids=frozenset(range(5)), temperature=0.8)
@@ -136,6 +136,18 @@ def test_bf16_survives_attention_scores_in_the_thousands(in_bf16):
         projection.bias.data[3::8] = 64
     batch = requests()
     assert gaps(model, batch, generate(in_bf16(model, max_sequences=9), batch)).mean() < 0.03
+
+
+def test_a_prefix_is_cached_once_and_its_completions_are_those_of_a_begun_response(model):
+    (request,) = requests((7,), (3,), Sampling(30, frozenset()))
+    begun = [Response([5, 6, 7] * 6 + own, [0.0] * (18 + len(own)), False, False) for own in ([], [], [8, 9])]
+    plain = generate(awake(model), [replace(request, begun=begun)])[0]
+    engine = awake(model)
+    engine.submit(replace(request, begun=begun, prefix_length=18))
+    engine.advance()
+    assert engine._batch._response_cache.length < 18 + 8 <= engine._batch._prompt_cache.length
+    for ours, theirs in zip(generate(engine, [])[0], plain, strict=True):
+        assert ours.token_ids == theirs.token_ids and ours.log_probs == pytest.approx(theirs.log_probs, abs=1e-4)
 
 
 def test_non_finite_attention_scores_stop_the_run(in_bf16):

@@ -169,13 +169,17 @@ def test_experts_lora_and_yarn_reach_the_engine(tmp_path):
 
 
 def test_the_engines_agree_with_the_trainer_after_replies(toy):
-    split = ["rollout.tensor_parallel=2", "--nproc", "2"]
+    completing = "credit.values={source: monte_carlo, completions: 2, max_cuts: 1}"
+    split = [completing, "rollout.tensor_parallel=2", "--nproc", "2"]
     with ThreadPoolExecutor(2) as pool:
         runs = (
             pool.submit(train, toy, "turns", *TURNS, *split),
             pool.submit(train, toy, "stale-turns", *TURNS, "rollout.max_staleness=2"),
         )
     assert_engine_follows_trainer(runs[0].result()[0])
+    for record in steps(runs[0].result()[0]):
+        assert record["rollout/completion_tokens"] > record["rollout/completions"] > 2 * 4
+        assert record["credit/values/advantage_std"] > 0
     assert_stale_tokens_were_trained(runs[1].result()[0])
     assert all(min(record["rollout/turns"] for record in steps(run.result()[0])) > 1 for run in runs)
 
