@@ -17,6 +17,8 @@ class MonteCarlo(CreditSource):
     A value is the mean `acc` of so many `completions`. A response is cut at the ends of at most `max_cuts` steps.
     """
 
+    needs_answers = True
+
     def __init__(self, completions: int = 9, max_cuts: int = 25) -> None:
         self.completions, self.max_cuts = completions, max_cuts
 

@@ -91,7 +91,7 @@ def sample_step(
     options = SampleOptions(
         prompts=((position, prompt) for position in count(state.next_position) if (prompt := stream.at(position))),
         n=rollout.n,
-        sampling=_training_sampling(sections, sampler.tokenizer),
+        sampling=training_sampling(sections, sampler.tokenizer),
         seed=f"{sections.seed}/train",
         version=version,
         carried=state.groups,
@@ -141,7 +141,7 @@ def sample_completions(
     options = SampleOptions(
         prompts=iter(()),
         n=n,
-        sampling=_training_sampling(sections, sampler.tokenizer),
+        sampling=training_sampling(sections, sampler.tokenizer),
         seed=f"{sections.seed}/completions/{seed}",
         carried=[Group(prefix.address, prefix.prompt, prefix=prefix) for prefix in prefixes],
         keeps_tokens_of=(),
@@ -155,7 +155,8 @@ def sample_completions(
     return Completions(acc, own_tokens - n * sum(prefix.length for prefix in prefixes))
 
 
-def _training_sampling(sections: RolloutSections, tokenizer: Tokenizer) -> Sampling:
+def training_sampling(sections: RolloutSections, tokenizer: Tokenizer) -> Sampling:
+    """Return the settings under which a step's responses are sampled."""
     sampling = _sampling(sections, sections.rollout, tokenizer)
     return replace(sampling, stop_ids=frozenset()) if sections.rollout.ignore_eos else sampling
 
