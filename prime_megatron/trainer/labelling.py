@@ -27,7 +27,7 @@ from prime_megatron.rollout.engines import choose_engine
 from prime_megatron.rollout.groups import Group, check_groups, grades_of
 from prime_megatron.rollout.prefixes import Prefix
 from prime_megatron.rollout.sampler import SampleOptions, Sampler
-from prime_megatron.rollout.sampling import _training_sampling, environment_notes, sample_completions, start_sampler
+from prime_megatron.rollout.sampling import environment_notes, sample_completions, start_sampler, training_sampling
 from prime_megatron.rollout.sections import RolloutSections
 from prime_megatron.rollout.window import Window
 from prime_megatron.runs.folder import RunFolder
@@ -100,7 +100,7 @@ class Labeller:
         options = SampleOptions(
             prompts=iter(prompts),
             n=self._sections.rollout.n,
-            sampling=_training_sampling(self._sections, self.sampler.tokenizer),
+            sampling=training_sampling(self._sections, self.sampler.tokenizer),
             seed=f"{self._sections.seed}/label",
             progress=lambda graded: self._show_progress(f"sampled {graded:,} of {len(prompts):,} more"),
         )

@@ -90,7 +90,8 @@ def test_the_error_falls_as_the_root_of_the_number_of_completions(tmp_path):
         true = torch.tensor([value(batch.tokens[row, : lengths[row]].tolist()) for row in rows])
         for k in (2, 32):
             errors = source.policy.complete(batch, rows, lengths, k).mean(1) - true
-            assert errors.square().mean().sqrt() == pytest.approx((true * (1 - true) / k).mean().sqrt(), rel=0.3)
+            binomial = math.sqrt((true * (1 - true)).mean() / k)
+            assert math.sqrt(errors.square().mean()) == pytest.approx(binomial, rel=0.3)
         expected = {"rollout/completions": 48 * 34, "rollout/completion_tokens": 48 * 34 * 3}
         assert trainer.sources.end_step() == expected
 
