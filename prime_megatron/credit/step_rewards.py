@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from prime_megatron.algorithms.pure import min_form_weights
-from prime_megatron.credit.step_function import StepFunction
+from prime_megatron.credit.step_function import StepCall, StepFunction
 from prime_megatron.data.batch import Batch, ProcessRewards, StepRewards, row_mask
-from prime_megatron.distributed.world import share_out
 
 if TYPE_CHECKING:
     from prime_megatron.credit.batch import CreditBatch
@@ -47,12 +46,9 @@ def step_weights(scores: Tensor, mask: Tensor, temperature: float | None) -> Ten
 
 def function_step_rewards(function: StepFunction, batch: "CreditBatch", temperature: float | None) -> StepRewards:
     """Score a batch's steps with the user's function. The ranks share the responses out."""
-
-    def score(row: int) -> list[float]:
-        batch.beat()
-        return function(batch.questions[row], batch.steps[row].texts, batch.ground_truths[row], batch.extra_info[row])
-
-    values = share_out(score, len(batch.steps))
+    rows = zip(batch.questions, batch.steps, batch.ground_truths, batch.extra_info, strict=True)
+    calls = [StepCall(question, steps.texts, truth, extra_info) for question, steps, truth, extra_info in rows]
+    values = function.score_all(calls, batch.beat)
     scores = pad_sequence([torch.tensor(row) for row in values], batch_first=True)
     mask = row_mask(torch.tensor([len(row) for row in values]))
     weights = step_weights(scores, mask, temperature)

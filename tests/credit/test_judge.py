@@ -207,7 +207,7 @@ def test_a_toy_run_trains_on_the_verdicts_and_keeps_no_key(tmp_path, monkeypatch
 
 def in_layouts(toy, folder, url):
     for name, layout in {"tp": ["parallel.tensor=2"], "pp": ["parallel.pipeline=2"], "dp": []}.items():
-        train_toy(toy, folder / name, *judged(url), *layout)
+        train_toy(toy, f"{folder}/{name}", *judged(url), *layout)
 
 
 @pytest.mark.slow
