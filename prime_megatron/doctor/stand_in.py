@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from prime_megatron.config import Config
 from prime_megatron.config.sources import create_sources
 from prime_megatron.credit.models import LanguageModel, Rows, SourceModel, StepModel, ValueModel
+from prime_megatron.credit.monte_carlo import MonteCarlo
 from prime_megatron.credit.source import CreditSource
 
 if TYPE_CHECKING:
@@ -54,16 +55,15 @@ class StandIn(CreditSource):
 
 
 def stand_ins(config: Config) -> dict[str, dict[str, Any]]:
-    """Return a `credit` section with a stand-in for each source in this config's."""
-    return {
-        named.name: {
-            "source": f"{__name__}:{StandIn.__name__}",
-            "weight": 0.01,
-            "models": {attribute: _describe(model) for attribute, model in named.source.models.items()},
-        }
-        for named in create_sources(config)
-        if named.name
-    }
+    """Return a `credit` section with a stand-in for each source in this config's. Monte Carlo values need none."""
+    section: dict[str, dict[str, Any]] = {}
+    for named in create_sources(config):
+        if named.name and isinstance(named.source, MonteCarlo):
+            section[named.name] = {"source": "monte_carlo", "completions": 2, "max_cuts": 2}
+        elif named.name:
+            models = {attribute: _describe(model) for attribute, model in named.source.models.items()}
+            section[named.name] = {"source": f"{__name__}:{StandIn.__name__}", "weight": 0.01, "models": models}
+    return section
 
 
 def _describe(model: SourceModel) -> dict[str, Any]:

@@ -101,7 +101,8 @@ def tiny_task(algorithm: str, overrides: list[str], ranks: int) -> Iterator[Conf
         if (kind := find_recipe(algorithm).reward_model) in ("step", "teacher"):
             scorer = write_random_model(folder / "scorer", shape, head="classifier" if kind == "step" else "language")
             settings.append(f"reward_model.path={scorer}")
-        settings += [f"credit.{name}.folder={json.dumps(scratch)}" for name in config.credit]
+        with_models = [name for name, entry in config.credit.items() if "models" in entry.options]
+        settings += [f"credit.{name}.folder={json.dumps(scratch)}" for name in with_models]
         if any(role.head == "step" for role in roles):
             write_random_model(folder / stand_in.STEP_FOLDER, shape, head="classifier")
         model = write_random_model(folder / stand_in.LANGUAGE_FOLDER, shape)

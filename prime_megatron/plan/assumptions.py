@@ -22,6 +22,7 @@ DISK_BYTES_PER_SECOND = 1e9  # for each node
 TYPICAL_LENGTH_SHARE = 0.15
 """A prompt's length and the median response's, as shares of their limits."""
 LENGTH_SIGMA = 1.0
+TOKENS_PER_REASONING_STEP = 50
 DEFAULT_PASS_RATE = 0.5
 DEFAULT_EVAL_RESPONSES = 1000
 # The prompts of the presets' datasets, rounded and without duplicates, so that presets plan offline.

@@ -1,8 +1,9 @@
 """How long the engines take to generate. Its decoding steps are set by the longest response, or else by their room."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from prime_megatron.credit.monte_carlo import MonteCarlo
 from prime_megatron.plan import assumptions as rates
 from prime_megatron.plan.assumptions import Assumptions, link_rate
 from prime_megatron.plan.engines import engine_memory, kv_token_bytes
@@ -47,6 +48,24 @@ def evaluation_decoding(job: Job, assumed: Assumptions) -> Decoding:
     total = settings.max_prompts * settings.n if settings.max_prompts else rates.DEFAULT_EVAL_RESPONSES
     busy = _busy_steps(job, assumed, total / job.engines, settings.n)
     return Decoding(max(busy - lengths.mean, 0) + lengths.longest_of(total), total / job.engines)
+
+
+def completion_count(job: Job, source: MonteCarlo, groups: float, cuts: float) -> float:
+    """Count a step's completions: from each group's prompt, and from so many cuts of each of its responses."""
+    return source.completions * groups * (1 + job.config.rollout.n * min(cuts, source.max_cuts))
+
+
+def completion_seconds(job: Job, assumed: Assumptions, source: MonteCarlo) -> float:
+    """Estimate the time of a step's Monte Carlo completions. On average one starts in the middle of a response."""
+    lengths = assumed.lengths
+    cuts = max(lengths.mean / rates.TOKENS_PER_REASONING_STEP - 1, 0)
+    total = completion_count(job, source, assumed.prompts_trained(job.config), cuts)
+    rest = replace(lengths, median=lengths.median / 2, limit=math.ceil(lengths.limit / 2))
+    halfway = replace(assumed, lengths=rest, prompt_length=assumed.prompt_length + lengths.mean / 2)
+    job = job.changed({"rollout.n": source.completions})  # those of one prefix share its cache
+    busy = _busy_steps(job, halfway, total / job.engines, source.completions)
+    steps = max(busy - rest.mean, 0) + lengths.longest_of(total)
+    return decoding_seconds(job, halfway, Decoding(steps, total / job.engines))
 
 
 def decoding_seconds(job: Job, assumed: Assumptions, decoding: Decoding) -> float:

@@ -10,7 +10,7 @@ from prime_megatron.credit.roles import POLICY
 from prime_megatron.plan import assumptions as rates
 from prime_megatron.plan.activations import Pass
 from prime_megatron.plan.assumptions import Assumptions, link_rate
-from prime_megatron.plan.decoding import decoding_seconds, evaluation_decoding, rollout_decoding
+from prime_megatron.plan.decoding import completion_seconds, decoding_seconds, evaluation_decoding, rollout_decoding
 from prime_megatron.plan.job import Job, PlannedModel
 from prime_megatron.plan.memory import checkpoint_bytes, offloaded_bytes, shortfall
 from prime_megatron.plan.state import parameter_count
@@ -41,7 +41,11 @@ def step_time(job: Job, assumed: Assumptions) -> StepTime:
     rollout, hidden = decoding_seconds(job, assumed, rollout_decoding(job, assumed)), 0.0
     if config.rollout.ranks and config.rollout.max_staleness:
         hidden = min(rollout, sum(training.values()))
-    seconds = {"weight sync": _sync_seconds(job), "rollout": rollout - hidden, **training}
+    seconds = {"weight sync": _sync_seconds(job), "rollout": rollout - hidden}
+    seconds["completions"] = sum(
+        _sync_seconds(job) + completion_seconds(job, assumed, each) for each in job.monte_carlo
+    )
+    seconds |= training
     if config.data.val_files:
         each = _sync_seconds(job) + decoding_seconds(job, assumed, evaluation_decoding(job, assumed))
         steps, every = run_steps(job, assumed), config.run.eval_every_steps

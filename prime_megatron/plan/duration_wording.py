@@ -53,11 +53,15 @@ def _workload(job: Job, assumed: Assumptions) -> str:
         parts.append(f"{assumed.train_rows:,} prompts in an epoch (--train-rows)")
     if config.data.val_files and not config.eval.max_prompts:
         parts.append(f"{rates.DEFAULT_EVAL_RESPONSES:,} responses in an evaluation")
+    if job.monte_carlo:
+        parts.append(f"reasoning steps of {rates.TOKENS_PER_REASONING_STEP} tokens, at whose ends responses are cut")
     if config.credit:
         parts.append(
             "that each source of credit makes one pass through each of its models, and updates those that train"
         )
     left_out = "Start-up, grading and the environment" if config.rollout.has_environment else "Start-up and grading"
+    if any(entry.source == "judge" for entry in config.credit.values()):
+        left_out = f"The judge, {left_out.lower()}"
     return f"It assumes {'; '.join(parts)}. {left_out} are not counted."
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from prime_megatron.config import Config
-from prime_megatron.config.sources import model_roles
+from prime_megatron.config.sources import create_sources, model_roles
+from prime_megatron.credit.monte_carlo import MonteCarlo
 from prime_megatron.credit.roles import POLICY, Role
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 GIB = 1 << 30
 # The rest is for what is not counted: CUDA's context, NCCL's buffers, a sleeping vLLM, and fragmentation.
 USABLE_SHARE = 0.9
+_WITHOUT_POLICY_PASS = ("implicit", "prm", "critic", "monte_carlo", "judge")
 
 
 class Card(NamedTuple):
@@ -117,10 +119,15 @@ class Job:
     device: Device
     dtype: str
     engine: str
+    monte_carlo: tuple[MonteCarlo, ...] = ()
+    """The sources of credit that have the policy complete prefixes of its responses."""
 
     @classmethod
     def create(cls, config: Config, ranks: int, device: Device, dtype: str, engine: str) -> "Job":
-        return cls(config, tuple(map(PlannedModel.of, model_roles(config))), ranks, device, dtype, engine)
+        sources = create_sources(config)
+        models = tuple(map(PlannedModel.of, model_roles(config, sources)))
+        monte_carlo = tuple(each.source for each in sources if isinstance(each.source, MonteCarlo))
+        return cls(config, models, ranks, device, dtype, engine, monte_carlo)
 
     @property
     def policy(self) -> Architecture:
@@ -185,7 +192,7 @@ class Job:
         config = self.config
         if model.name != POLICY or config.needs_old_log_probs(config.data.prompts_per_step):
             return True
-        return any(entry.source not in ("implicit", "prm") for entry in config.credit.values())
+        return any(entry.source not in _WITHOUT_POLICY_PASS for entry in config.credit.values())
 
     def model_layout_problem(self, model: PlannedModel) -> str | None:
         """Return why this model cannot be split as its layout says, if it cannot."""

@@ -7,6 +7,7 @@ from dataclasses import astuple
 from prime_megatron.plan.activations import Pass
 from prime_megatron.plan.alternatives import MAX_SUGGESTED_RANKS, alternatives, larger_job
 from prime_megatron.plan.assumptions import Assumptions
+from prime_megatron.plan.decoding import completion_count
 from prime_megatron.plan.duration_wording import describe_duration
 from prime_megatron.plan.engines import engine_memory
 from prime_megatron.plan.job import GIB, Job, PlannedModel
@@ -78,6 +79,13 @@ def _step(job: Job) -> Iterator[str]:
         f"Has up to {responses * data.max_response_length:,} response tokens ({data.max_response_length:,} each), "
         f"and {responses * config.max_length:,} with the prompts ({data.max_prompt_length:,} each)."
     )
+    for source in job.monte_carlo:
+        most = completion_count(job, source, prompts, data.max_response_length - 1)
+        tokens = most * data.max_response_length / 2
+        yield (
+            f"Generates up to {most:,.0f} completions for Monte Carlo values, {most / responses:,.1f} for each "
+            f"response. From the middle of the longest responses, that is {tokens:,.0f} tokens."
+        )
     if config.rollout.has_environment:
         turns, environment = config.rollout.max_turns, config.rollout.environment
         yield f"A response has up to {turns:,} turns. The replies of {environment} count among its tokens."
@@ -106,7 +114,7 @@ def _layout(job: Job) -> Iterator[str]:
         shape, state = model.architecture, "trained" if model.trainable else "frozen"
         experts = f" ({shape.experts_per_token} of {shape.experts} experts a token)" * bool(shape.experts)
         if model.lora_rank:
-            base = "the reference's weights" if model.role.base else f"{count:,} frozen ones"
+            base = f"the {model.role.base}'s weights" if model.role.base else f"{count:,} frozen ones"
             yield f"{name}: a LoRA adapter of {trained_count(model):,} parameters, {state}, on {base}{experts}."
         else:
             yield f"{name}: {count:,} parameters{experts}, {state}{HEADS[model.role.head]}."

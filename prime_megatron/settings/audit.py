@@ -12,8 +12,8 @@ class AuditConfig(Section):
     USAGE = (AUDIT, FREE)
 
     steps: int | None = Field(default=None, ge=4, le=10**6)
-    """Steps whose gradients are measured. null: as many as have 6,400 responses, and at least 10."""
-    reference_responses: int = Field(default=16384, ge=8, le=10**9)
+    """Steps whose gradients are measured. null: as many as have 4,096 responses, and at least 10."""
+    reference_responses: int = Field(default=8192, ge=8, le=10**9)
     """Further responses, from which the gradient of the accuracy is estimated."""
     warmup_steps: int = Field(default=60, ge=0, le=10**6)
     """Steps in which sources that learn do so before any is measured. Without such a source there are none."""

@@ -63,3 +63,16 @@ def test_a_built_in_source_costs_what_it_costs_as_a_recipes_own():
     assert [model.name for model in as_entry.models] == ["policy", "reference", "prime.reward_model"]
     assert peaks(as_entry) == peaks(as_recipe)
     assert seconds(as_entry)["reward-model update"] == seconds(as_recipe)["reward-model update"]
+
+
+def test_monte_carlos_completions_count_in_tokens_and_hours(capsys):
+    entry = "credit.mc={source: monte_carlo, completions: 4, max_cuts: 3}"
+    assert main(["plan", "pure_7b", *GRPO, entry]) == 0
+    # 64 groups of 8, and responses of up to 7,168 tokens.
+    count = 4 * 64 * (1 + 8 * 3)
+    assert f"up to {count:,} completions for Monte Carlo values, 12.5 for each response" in (
+        out := capsys.readouterr().out
+    )
+    assert f"that is {count * 7168 // 2:,} tokens" in out
+    few, many = (seconds(job_of("pure_7b", *GRPO, entry, f"credit.mc.completions={k}")) for k in (64, 128))
+    assert many["completions"] == pytest.approx(2 * few["completions"], rel=0.1) and many["rollout"] == few["rollout"]
