@@ -19,6 +19,7 @@ ON_RANKS = {
     "eval": "accuracy, pass@k and majority vote of model.path on data.val_files",
     "score": "run reward_model.path over the solutions in data.val_files: step scores, F1 and best-of-N",
     "label": "label the steps of model.path's own responses by completing them, for train-prm",
+    "audit": "tell whether the config's credit points the policy's gradient better than the outcome alone does",
 }
 
 

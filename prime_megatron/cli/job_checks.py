@@ -35,6 +35,7 @@ def check_job(config: Config, command: str, *, download: bool, gpu: str, ignore_
     Without `download`, nothing larger than a model's config and tokenizer is fetched.
     """
     ranks = config.cluster.nodes * config.cluster.gpus_per_node
+    asked, command = command, "train" if command == "audit" else command  # it loads what `train` does
     if command != "doctor":
         check_settings(config, command)
     if command in ("eval", "label"):
@@ -42,7 +43,7 @@ def check_job(config: Config, command: str, *, download: bool, gpu: str, ignore_
     elif command in ("train", "doctor"):
         yield from _check_engine(config, config.rollout.ranks or ranks)
 
-    if command == "train":
+    if asked == "train":
         engine = "embedded" if config.rollout.engine == "embedded" else "vllm"
         yield from (f"Warning: {warning}" for warning in unused_key_warnings(config, engine))
 
@@ -68,10 +69,10 @@ def check_job(config: Config, command: str, *, download: bool, gpu: str, ignore_
     if command == "doctor":
         return
     if download:
-        _load_inputs(config, command)
+        _load_inputs(config, asked)
     with offline():  # as the job will
         try:
-            yield from _load_inputs(config, command)
+            yield from _load_inputs(config, asked)
             return
         except NotFetched:
             if download:
@@ -104,6 +105,8 @@ def _load_inputs(config: Config, command: str) -> list[str]:
     if command in ("eval", "score", "label"):
         (EvalInputs if command == "eval" else ScoreInputs if command == "score" else LabelInputs).load(config)
         return []
+    if command == "audit":  # it continues nothing
+        return [f"Warning: {warning}" for warning in Inputs.load(config).warnings]
     inputs = (Inputs if command == "train" else SftInputs if command == "sft" else PrmInputs).load(config)
     RunFolder(config.run.dir).check_nothing_is_lost(model_paths(config, command))
     identity = with_contents(inputs.identity, inputs.config)

@@ -22,7 +22,8 @@ def main(arguments: Namespace) -> int | None:
         config_for(arguments.command, arguments.config, arguments.overrides),
         ranks_of(arguments.nproc),
     )
-    check = partial(check_before_start, config, arguments.command, ranks)
+    checked_as = "train" if arguments.command == "audit" else arguments.command  # it loads what `train` does
+    check = partial(check_before_start, config, checked_as, ranks)
     if checks_at_once := launches or ranks == 1:
         check()
     if launches:
@@ -71,6 +72,10 @@ def _function_of(command: str) -> Callable[[Config, Supervision], Any]:
             from prime_megatron.trainer.labelling import label
 
             return label
+        case "audit":
+            from prime_megatron.trainer.audit import audit
+
+            return audit
     from prime_megatron.trainer.scoring import score
 
     return score
