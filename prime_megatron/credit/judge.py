@@ -7,7 +7,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
@@ -16,6 +16,7 @@ from prime_megatron.credit.options import checked_options
 from prime_megatron.credit.source import CreditSource
 from prime_megatron.errors import RunError
 from prime_megatron.settings.section import Section
+from prime_megatron.settings.usage import FREE
 from prime_megatron.support.text import printable
 
 if TYPE_CHECKING:
@@ -40,16 +41,16 @@ _TICK_SECONDS = 1.0
 class JudgeOptions(Section):
     """The options of the source `judge`, which docs/credit.md describes."""
 
-    base_url: str
+    base_url: Annotated[str, FREE]
     model: str
     prompt: str = DEFAULT_PROMPT
-    api_key_env: str | None = None
+    api_key_env: Annotated[str | None, FREE] = None
     votes: PositiveInt = 1
     request: dict[str, JsonValue] = Field(default={})
-    concurrency: PositiveInt = 32
-    requests_per_minute: PositiveFloat | None = None
-    timeout_seconds: PositiveFloat = 120.0
-    retries: NonNegativeInt = 2
+    concurrency: Annotated[PositiveInt, FREE] = 32
+    requests_per_minute: Annotated[PositiveFloat | None, FREE] = None
+    timeout_seconds: Annotated[PositiveFloat, FREE] = 120.0
+    retries: Annotated[NonNegativeInt, FREE] = 2
 
 
 class Verdict(NamedTuple):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class StepPrm(RewardSource):
     """Rewards the last token of each step. Its options are the keys of `reward_model` that PURE reads."""
 
-    OPTIONS = ("path", "function", "credit_assignment", *StepModel.READING_KEYS)
+    OPTIONS = ("path", "function", "function_concurrency", "credit_assignment", *StepModel.READING_KEYS)
 
     def __init__(self, **options: Any) -> None:
         self.settings = settings = checked_options(RewardModelConfig, options, self.OPTIONS)
@@ -35,7 +35,8 @@ class StepPrm(RewardSource):
     @cached_property
     def function(self) -> StepFunction | None:
         """The user's function that scores steps in place of a PRM. It is imported when this is first read."""
-        return StepFunction(self.settings.function) if self.settings.function else None
+        settings = self.settings
+        return StepFunction(settings.function, settings.function_concurrency) if settings.function else None
 
     def rewards(self, batch: "CreditBatch") -> "ProcessRewards":
         from prime_megatron.credit.step_rewards import function_step_rewards, process_rewards

@@ -32,7 +32,7 @@ class StepFunction:
     Each rank makes up to `concurrency` calls at a time: in threads, or on one event loop if the function is async.
     """
 
-    def __init__(self, reference: str, concurrency: int = 1) -> None:
+    def __init__(self, reference: str, concurrency: int) -> None:
         self._function, self._concurrency = load_hook("reward_model.function", reference), concurrency
         # One loop serves the whole run, since an async client that the user's module keeps is bound to its first.
         self._runner = asyncio.Runner()
@@ -67,9 +67,6 @@ class StepFunction:
                 scores.append(each)
                 beat()
         return scores
-
-    def __call__(self, question: str, steps: Sequence[str], ground_truth: Any, extra_info: Any) -> list[float]:
-        return self.score([StepCall(question, list(steps), ground_truth, extra_info)], lambda: None)[0]
 
     def _call(self, call: StepCall) -> list[float]:
         if is_blank(call.steps):

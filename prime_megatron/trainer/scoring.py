@@ -118,7 +118,7 @@ def _scorer(inputs: ScoreInputs, supervision: Supervision) -> Scorer:
     config, settings = inputs.config, inputs.config.reward_model
     if inputs.folder is None:
         join_world()
-        return FunctionScorer(str(settings.function), supervision.heartbeat.beat)
+        return FunctionScorer(str(settings.function), settings.function_concurrency, supervision.heartbeat.beat)
     role = scorer_role(config)
     context = Context(config.model_copy(update={"parallel": role.layout}), supervision.heartbeat)
     runtime, offloader = context.runtime, context.offloader

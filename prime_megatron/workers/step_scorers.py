@@ -13,14 +13,12 @@ from prime_megatron.backend.gpt import Runtime
 from prime_megatron.backend.model import Model, NextTokens
 from prime_megatron.backend.packing import Budget, Sequences
 from prime_megatron.credit.roles import Role
-from prime_megatron.credit.step_function import StepFunction
+from prime_megatron.credit.step_function import StepCall, StepFunction
 from prime_megatron.data.steps import PrmInput, strip_separator
 from prime_megatron.data.stepwise import LabelledSolution
 from prime_megatron.data.stream import render_question
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.windows import read_in_windows
-from prime_megatron.distributed.world import share_out
-from prime_megatron.errors import UserError
 from prime_megatron.settings.data import DataConfig
 from prime_megatron.settings.reward_model import RewardModelConfig
 from prime_megatron.workers.offloader import Offloader
@@ -55,27 +53,17 @@ class FunctionScorer:
 
     chance = staticmethod(_chance_of_margin)
 
-    def __init__(self, reference: str, beat: Callable[[], None]) -> None:
-        self._function, self._beat = StepFunction(reference), beat
+    def __init__(self, reference: str, concurrency: int, beat: Callable[[], None]) -> None:
+        self._function, self._beat = StepFunction(reference, concurrency), beat
 
     def read_steps(self, solutions: Sequence[LabelledSolution]) -> list[StepScores]:
-        def score(index: int) -> StepScores | str:
-            self._beat()
-            solution = solutions[index]
+        calls = []
+        for solution in solutions:
             row = solution.row
             # Beside an `acc`, `answer` is the solution's own final answer.
             ground_truth = row.get("ground_truth", None if "acc" in row else row.get("answer"))
-            try:
-                return [*self._function(solution.prompt, solution.steps, ground_truth, row.get("extra_info") or {})]
-            except UserError as error:
-                return str(error)
-
-        scores = []
-        for result in share_out(score, len(solutions)):
-            if isinstance(result, str):  # so that every rank raises it
-                raise UserError(result)
-            scores.append(result)
-        return scores
+            calls.append(StepCall(solution.prompt, solution.steps, ground_truth, row.get("extra_info") or {}))
+        return [[*scores] for scores in self._function.score_all(calls, self._beat)]
 
 
 class ImplicitScorer:
