@@ -16,8 +16,8 @@ class StepSearch:
     def __init__(self, steps: int, outcome: float | None, settings: LabelConfig) -> None:
         self._last, self._settings, self._is_cut_off = steps - 1, settings, outcome is None
         self._accuracies: dict[int, Sequence[float]] = {self._last: [outcome or 0.0]}
-        # A right response is itself a right completion of each of its steps.
-        self._is_proven = outcome == 1 and not settings.soft
+        # A right response has no first error to search for.
+        self._is_proven = outcome == 1 and settings.search == "bisection"
 
     def wanted(self) -> list[int]:
         """Return the steps to complete from next, or none once the labels are known."""

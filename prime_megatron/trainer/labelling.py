@@ -102,7 +102,7 @@ class Labeller:
             n=self._sections.rollout.n,
             sampling=training_sampling(self._sections, self.sampler.tokenizer),
             seed=f"{self._sections.seed}/label",
-            progress=lambda graded: self._show_progress(f"sampled {graded:,} of {len(prompts):,} more"),
+            progress=lambda graded: self._show_progress(f"{graded:,} of {len(prompts):,} prompts sampled"),
         )
         groups = self.sampler.sample(Window(len(prompts), len(prompts)), options)
         check_groups(groups)
@@ -131,9 +131,7 @@ class Labeller:
                 [solution.prefix(step) for solution, step in wanted],
                 self._settings.completions,
                 "label",
-                progress=lambda graded: self._show_progress(
-                    f"completed {graded:,} of {len(wanted):,} steps of the next"
-                ),
+                progress=lambda graded: self._show_progress(f"{graded:,} of {len(wanted):,} steps completed"),
             )
             if done.acc.isnan().any():
                 raise UserError(_NO_ACCURACY)
@@ -167,7 +165,7 @@ def label(config: Config, supervision: Supervision) -> Path:
             nonlocal shown
             if time.monotonic() > shown + PROGRESS_SECONDS:
                 shown = time.monotonic()
-                _say(f"Labelled {progress.prompts:,} of {total:,} prompts; {detail}.")
+                _say(f"Labelled {progress.prompts:,} of {total:,} prompts. In this round: {detail}.")
 
         labeller = None  # a finished run starts no engine
         while prompts := list(islice(remaining, config.data.prompts_per_step)):

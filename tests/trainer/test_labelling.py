@@ -43,8 +43,9 @@ def test_bisection_finds_the_first_error_of_every_prefix_with_few_completions():
         assert labels == truth[: error + 1] and len(asked) <= (steps - 1).bit_length()
 
 
-def test_a_right_response_needs_completions_only_for_soft_labels():
-    assert searched(3, 1.0, None) == searched(3, 1.0, None, search="bisection") == ([True] * 3, [])
+def test_a_right_response_needs_no_bisection():
+    assert searched(3, 1.0, None, search="bisection") == ([True] * 3, [])
+    assert searched(3, 1.0, lambda step: [step]) == ([False, True, True], [0, 1])  # it may be right by luck
     assert searched(3, 1.0, lambda step: [1, step, 0, 0], soft=True) == ([0.25, 0.5, 1.0], [0, 1])
     assert searched(2, 0.5, lambda _: [0.9]) == ([False, False], [0])  # passing most tests is not right
 
