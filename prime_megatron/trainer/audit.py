@@ -16,6 +16,7 @@ from prime_megatron.backend.gradients import GradientSpace, Vector, add_to
 from prime_megatron.backend.model import NextTokens
 from prime_megatron.backend.packing import Pack
 from prime_megatron.config import Config, dump_config
+from prime_megatron.config.commands import evaluation_warnings
 from prime_megatron.config.loading import CONFIG_HEADER
 from prime_megatron.credit.roles import POLICY
 from prime_megatron.credit.source import CreditSource, RewardSource
@@ -24,6 +25,7 @@ from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import first_ranks_first
 from prime_megatron.errors import RunError, writing
 from prime_megatron.kernels.transfer import to_device
+from prime_megatron.rollout.engines import choose_engine
 from prime_megatron.rollout.generation import Generation
 from prime_megatron.rollout.groups import Group, build_batch
 from prime_megatron.rollout.remote import dismiss
@@ -55,6 +57,9 @@ def audit(config: Config, supervision: Supervision) -> None:
     context = Context(inputs.config, supervision.heartbeat)
     leads = context.runtime.mesh.rank == 0
     if leads:
+        engine = choose_engine(config.rollout.engine, context.runtime.mesh.device)
+        for warning in [*inputs.warnings, *evaluation_warnings(config, engine, inputs.has_code, "audit")]:
+            print(printable(f"Warning: {warning}"), flush=True)
         with writing(folder):  # now, and not after the work
             folder.mkdir(parents=True, exist_ok=True)
     with open_generation(context, inputs, channel) as generation:
@@ -106,7 +111,6 @@ class Auditor(RlTrainer):
             f"Auditing {config.algorithm.title} on {config.model.path}, with the policy held still: {steps:,} steps"
             f"{warm_up}, against a reference of {reference_responses:,} other responses.",
             *self.inputs.notes,
-            *(f"Warning: {warning}" for warning in self.inputs.warnings),
         )
 
         batches = self._unfiltered_batches(batch_groups)
