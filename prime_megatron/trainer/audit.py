@@ -106,7 +106,7 @@ class Auditor(RlTrainer):
         batch_groups = max(min(groups // REFERENCE_BATCHES, per_step), 2)
         batches_in_half = math.ceil(groups / batch_groups / 2)
         reference_responses = 2 * batches_in_half * batch_groups * n
-        warm_up = f", after {self._warmup_steps:,} steps in which its sources learn" if self._warmup_steps else ""
+        warm_up = f", after {self._warmup_steps:,} step(s) in which its sources learn" if self._warmup_steps else ""
         self._say(
             f"Auditing {config.algorithm.title} on {config.model.path}, with the policy held still: {steps:,} steps"
             f"{warm_up}, against a reference of {reference_responses:,} other responses.",

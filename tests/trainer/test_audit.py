@@ -40,7 +40,7 @@ def test_the_figures_are_those_of_transformers_gradients(tmp_path, monkeypatch, 
     assert main(["audit", str(toy), *SMALL, *settings]) == 0
     found = json.loads((tmp_path / "run/audit/summary.json").read_text())
     output = capsys.readouterr().out
-    assert output.splitlines()[-1] == found["sentence"] and "after 2 steps in which its sources learn" in output
+    assert output.splitlines()[-1] == found["sentence"] and "after 2 step(s) in which its sources learn" in output
 
     config = load_config(str(toy))
     model = transformers.AutoModelForCausalLM.from_pretrained(config.model.path, dtype=torch.float32)
