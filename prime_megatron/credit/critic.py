@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
@@ -10,6 +10,7 @@ from prime_megatron.credit.models import Rows, TrainingConfig, ValueModel
 from prime_megatron.credit.options import checked_options
 from prime_megatron.credit.source import CreditSource
 from prime_megatron.errors import UserError
+from prime_megatron.settings.usage import FREE
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 class CriticConfig(TrainingConfig):
     path: str | None = None
-    lr: NonNegativeFloat = 5e-6
+    lr: Annotated[NonNegativeFloat, FREE] = 5e-6
     gae_lambda: float = Field(default=1.0, ge=0, le=1)
     length_alpha: PositiveFloat | None = None
     """If set, a response of L tokens has a λ of 1 - 1/(αL), in place of `gae_lambda`."""
