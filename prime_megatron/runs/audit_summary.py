@@ -47,6 +47,11 @@ class AuditSummary:
         return "helps" if self.difference > 0 else "hurts"
 
     @property
+    def shows_bias(self) -> bool:
+        """Whether single steps are better aligned than the outcome's, and yet their sum is worse."""
+        return self.difference > ROUNDING and self.summed_alignment < self.outcome_summed_alignment
+
+    @property
     def times_needed(self) -> int | None:
         """By how much both sample sizes must grow to decide a difference of this size. None: beyond all reason."""
         if abs(self.difference) <= ROUNDING:
@@ -55,7 +60,7 @@ class AuditSummary:
         return times if times <= MOST_TIMES else None
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"verdict": self.verdict, "sentence": self.sentence()}
+        return asdict(self) | {"verdict": self.verdict, "shows_bias": self.shows_bias, "sentence": self.sentence()}
 
     def table(self) -> Iterator[str]:
         yield f"{'Alignment with the reference':<30}{'one step':>10}{f'sum of {self.steps:,}':>16}"
@@ -64,11 +69,13 @@ class AuditSummary:
         yield f"  {'difference':<28}{self.difference:>+10.3f} ± {self.alignment_error:.3f}"
         agreement = f"its halves agree by {self.reference_agreement:.2f}"
         yield f"The reference has {self.reference_responses:,} responses, and {agreement}."
-        if self.difference > ROUNDING and self.summed_alignment < self.outcome_summed_alignment:
+        if self.shows_bias:
             yield "Warning: its steps add up to a worse direction than the outcome's, which is a sign of bias."
 
     def sentence(self) -> str:
         figures = f"an alignment of {self.alignment:.3f}, against {self.outcome_alignment:.3f} for the outcome alone"
+        if self.verdict == "helps" and self.shows_bias:
+            return f"This credit helps in a single step, with {figures}, but it is biased, and may fail in training."
         if self.verdict != "undecided":
             return f"This credit {self.verdict}: a step's gradient has {figures}."
         start = "The effect of this credit cannot be told at this sample size"

@@ -101,6 +101,7 @@ def test_the_sentence_gives_the_verdict_or_the_sample_that_would():
     summary = AuditSummary(0.17, 0.07, 0.02, 0.6, 0.35, 0.46, 100, 0, 6000, 16000)
     assert summary.sentence().startswith("This credit helps") and "bias" not in "".join(summary.table())
     assert replace(summary, alignment=0.02).sentence().startswith("This credit hurts")
+    assert "but it is biased" in replace(summary, summed_alignment=0.24).sentence()
     undecided = replace(summary, alignment=0.095, summed_alignment=0.24)
     assert "cannot be told" in undecided.sentence() and "sign of bias" in "".join(undecided.table())
     assert "110,000 more responses (audit.steps=600 audit.reference_responses=96000)" in undecided.sentence()
