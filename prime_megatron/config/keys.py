@@ -15,7 +15,7 @@ M = TypeVar("M")
 
 
 @dataclass(frozen=True)
-class Usage:
+class KeyUsage:
     """A key's marks, together with those of its section."""
 
     marks: tuple[object, ...]
@@ -62,22 +62,22 @@ def declared_key(key: str) -> str | None:
     return key or None
 
 
-def usage_of(key: str) -> Usage:
+def usage_of(key: str) -> KeyUsage:
     """Return the marks of a key. An entry of a mapping, such as `reward.kwargs.strict`, has the mapping's."""
     declared = declared_key(key)
     assert declared, key
     usage = _usages()[declared]
     if any(key.startswith(f"{declared}.{each.prefix}") for each in usage.marked(FixedEntries)):
-        return Usage((*usage.marks, FIXED))
+        return KeyUsage((*usage.marks, FIXED))
     return usage
 
 
 @cache
-def _usages() -> dict[str, Usage]:
+def _usages() -> dict[str, KeyUsage]:
     usages = {}
     for key, field, section in _walk(Config, ""):
         is_inherited = key.rpartition(".")[2] not in vars(section).get("__annotations__", {})
-        usages[key] = Usage((*section.USAGE, *(section.INHERITED_USAGE if is_inherited else ()), *field.metadata))
+        usages[key] = KeyUsage((*section.USAGE, *(section.INHERITED_USAGE if is_inherited else ()), *field.metadata))
     return usages
 
 

@@ -56,9 +56,10 @@ def _search_in(folder: str) -> None:
 @cache
 def _import_file(path: Path, version: int) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"user_code_{abs(hash((path, version)))}", path)
-    assert spec and spec.loader
+    assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # From the source: cached bytecode would hide an edit that keeps the file's size and its time to the second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 
 

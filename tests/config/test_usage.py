@@ -3,7 +3,7 @@
 import pytest
 
 from prime_megatron.config import dump_config, load_config
-from prime_megatron.config.keys import Usage, config_keys, usage_of
+from prime_megatron.config.keys import KeyUsage, config_keys, usage_of
 from prime_megatron.config.migration import migrated
 from prime_megatron.config.unused import Situation, unused_key_warnings
 from prime_megatron.errors import UserError
@@ -31,7 +31,7 @@ def test_every_key_says_who_reads_it_and_what_a_change_does():
 
 
 def test_a_key_that_says_nothing_cannot_change():
-    assert Usage((TRAIN,)).on_change == FIXED | REGENERATES
+    assert KeyUsage((TRAIN,)).on_change == FIXED | REGENERATES
 
 
 @pytest.mark.parametrize("command", ["train", "sft", "train-prm", "eval", "score"])

@@ -135,6 +135,7 @@ def test_an_edited_reward_function_is_no_gain_of_100_points(toy, tmp_path):
     run, reward = tmp_path / "run", tmp_path / "reward.py"
     for steps, value in [(1, 0.0), (2, 1.0)]:
         reward.write_text(f"def score(data_source, solution_str, ground_truth, extra_info=None):\n    return {value}\n")
+        os.utime(reward, (0, 0))  # nor may cached bytecode hide the edit
         settings = [f"reward.function={reward}:score", "algorithm.name=grpo", f"run.total_steps={steps}"]
         text = train(toy, run, *settings).wait().text
     assert f"Changed reward.function: the contents of '{reward}:score' were edited" in text
