@@ -31,7 +31,8 @@ def read_weights(
     adapter = next(state.adapter for name, state in manifest.learners.items() if name == folder.name)
     if not adapter:
         return read_stored(folder, specs)
-    key = "reward_model.path" if folder.name == "reward_model" else "model.path"
+    # The role's `path_key`. A role without a path of its own has no fingerprint under it, and starts from the policy's.
+    key = "reward_model.path" if folder.name == "reward_model" else f"credit.{folder.name}"
     try:
         base = fetch_model(adapter.base)
         if fingerprint(base) != manifest.identity.get(key, manifest.identity["model.path"]):
