@@ -53,8 +53,7 @@ def marked_answer(text: str, gold: str = "") -> str | None:
     marks = list(_MARK.finditer(text))
     boxes = [mark for mark in marks[-4 * MAX_BOXES :] if mark.lastgroup == "box"][-MAX_BOXES:]
     boxed = _boxed_answer(text, boxes, gold) if boxes else ""
-    # In mid-line it is often prose ("to check the answer: ..."), so it counts only where there is no other mark.
-    for mark in reversed([mark for mark in marks if mark.lastgroup != "aside"] or marks):
+    for mark in reversed([mark for mark in marks if not _is_prose(mark)] or marks):
         if mark.lastgroup == "box":
             answer = boxed
         elif mark.lastgroup == "tag":
@@ -88,6 +87,13 @@ def gold_answer(ground_truth: Any) -> str:
     if isinstance(ground_truth, int) or (isinstance(ground_truth, float) and math.isfinite(ground_truth)):
         return str(ground_truth)
     raise ValueError(f"a math ground truth is text or a number, not {ground_truth!r:.200}")
+
+
+def _is_prose(mark: re.Match[str]) -> bool:
+    """Say whether `answer:` stands inside a sentence ("to check the answer: ..."), and so yields to any other mark."""
+    before = mark.string[max(0, mark.start() - 30) : mark.start()].lower().rstrip("*_ ")
+    before = before.removesuffix("final").rstrip().removesuffix("the").rstrip("*_ ")
+    return mark.lastgroup == "aside" and not before.endswith((".", "!", "?", "}", "$", "\\)", "\\]"))
 
 
 def _boxed_answer(text: str, boxes: list[re.Match[str]], gold: str) -> str:
