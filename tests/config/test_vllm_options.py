@@ -69,3 +69,7 @@ def test_the_custom_all_reduce_is_on_unless_the_key_is_off():
     assert resolved({"disable_custom_all_reduce": True})["disable_custom_all_reduce"] is True
     with pytest.raises(UserError, match=r"set rollout\.custom_all_reduce"):
         resolved({"disable_custom_all_reduce": False}, custom_all_reduce=False)
+
+
+def test_the_key_for_an_fp8_cache_reaches_vllm():
+    assert [resolved({}, kv_cache_dtype=each)["kv_cache_dtype"] for each in ("auto", "fp8")] == ["auto", "fp8"]

@@ -286,6 +286,9 @@ class Cases:
             self.submit(temperature=2.5)
         with pytest.raises(UserError, match=r"rollout\.tensor_parallel=3 .* These work: \[1"):
             self.start(RolloutConfig(tensor_parallel=3))
+        if not ON_GPU:
+            with pytest.raises(UserError, match="fp8 needs a GPU"):
+                self.start(RolloutConfig(kv_cache_dtype="fp8"))
 
     def the_gpu_options_turn_fusion_off_and_give_every_batch_a_graph(self):
         """vLLM's own resolution of them. On a CPU it turns graphs off first, which this undoes."""

@@ -102,7 +102,6 @@ def one_rank(toy):
             "resumed": pool.submit(stop_and_resume),
             "unbroken": pool.submit(train, toy, "unbroken"),
             "stale": pool.submit(train, toy, "stale", program=("-c", SYNC_ONLY_ONCE)),
-            "fp8": pool.submit(train, toy, "fp8", "rollout.kv_cache_dtype=fp8", "actor.tis_imp_ratio_cap=2"),
         }
 
 
@@ -118,11 +117,6 @@ def test_without_the_sync_the_gap_shows_it(one_rank):
     assert steps(run_dir)[0]["rollout/logprob_gap"] < MAX_GAP
     with pytest.raises(AssertionError, match="the engine fell behind"):
         assert_engine_follows_trainer(run_dir)
-
-
-def test_an_fp8_cache_only_rounds_the_engines_log_probs(one_rank):
-    plain, rounded = (steps(one_rank[name].result()[0])[0]["rollout/logprob_gap"] for name in ("unbroken", "fp8"))
-    assert 100 * plain < rounded < 0.1
 
 
 def test_a_run_stopped_during_rollout_resumes_with_the_same_state_and_prompts(one_rank):

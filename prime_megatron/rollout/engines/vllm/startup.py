@@ -42,6 +42,8 @@ def start_vllm(
         raise UserError(
             "on a CPU, vLLM needs a rank's share of an expert to be a multiple of 32; use the embedded engine"
         )
+    if config.kv_cache_dtype == "fp8" and not on_gpu:
+        raise UserError("rollout.kv_cache_dtype=fp8 needs a GPU; set it to auto, or use the embedded engine")
     _set_environment(on_gpu)
     if on_gpu:
         _check_free_memory(config)
@@ -69,7 +71,6 @@ def start_vllm(
             # Sampling before the first sync then gives nonsense, which the log-prob check catches.
             load_format="dummy",
             dtype=dtype,
-            kv_cache_dtype=config.kv_cache_dtype,
             seed=seed % 2**32,
             distributed_executor_backend="external_launcher",
             tensor_parallel_size=config.tensor_parallel,
@@ -146,6 +147,7 @@ def gpu_options(config: RolloutConfig) -> dict[str, Any]:
         "gpu_memory_utilization": config.gpu_memory_utilization,
         "enforce_eager": config.enforce_eager,
         "enable_sleep_mode": True,
+        "kv_cache_dtype": config.kv_cache_dtype,
         # It shares buffers by CUDA IPC, which needs fixed segments. It does so only while the engine starts.
         "disable_custom_all_reduce": not config.custom_all_reduce,
     }
