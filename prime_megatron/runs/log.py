@@ -54,8 +54,8 @@ class SilentLog:
     def save_dump(self, step: int, write: Callable[[], None]) -> None:
         """Call `write`, which adds a file to `rollouts/`, unless the disk is too full. No failure ends the run."""
 
-    def close(self, outcome: str) -> None:
-        """Print the closing summary, which opens with the sentence `outcome`, and write the report."""
+    def close(self, outcome: str, reason: str | None = None) -> None:
+        """Print the closing summary, which opens with `outcome`, and write the report, which adds the `reason`."""
 
 
 class RunLog(SilentLog):
@@ -154,7 +154,7 @@ class RunLog(SilentLog):
         else:
             self._failing.discard(consequence)
 
-    def close(self, outcome: str) -> None:
+    def close(self, outcome: str, reason: str | None = None) -> None:
         self._display.close()
         elapsed = format_duration(time.monotonic() - self._started)
         self.say(outcome)
@@ -170,7 +170,7 @@ class RunLog(SilentLog):
             except RunError as error:
                 self._display.say(f"Warning: its last lines are lost. {error}", style="yellow")
 
-        report = self._folder / "report.html"
+        report, outcome = self._folder / "report.html", f"{outcome} {reason}" if reason else outcome
         try:
             (self._folder / OUTCOME_FILE).write_text(outcome + "\n", encoding="utf-8", errors="backslashreplace")
             write_report([self._folder], report)

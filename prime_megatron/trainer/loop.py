@@ -87,10 +87,11 @@ def run(
             if progress.step or not isinstance(error, UserError):
                 context.log.close(f"The run failed after step {progress.step}.")
             raise
-        context.log.close(outcome)
-        if trainer.stop_reason and not progress.done:
+        reason = None if progress.done else trainer.stop_reason
+        context.log.close(outcome, reason)
+        if reason:
             context.runtime.mesh.barrier()  # the first rank to fail ends the others, and rank 0 writes the report
-            raise RunError(f"Stopped after step {progress.step}, and saved. {trainer.stop_reason}")
+            raise RunError(f"Stopped after step {progress.step}, and saved. {reason}")
 
 
 def _has_finished(folder: RunFolder, manifest: Manifest, checkpoint: Path | None) -> bool:
@@ -167,7 +168,7 @@ def _train(
         checkpointer.export(name, folder.export_of(name))
     if leads:
         folder.end(finished=progress.done)
-    ending = "Finished." if progress.done else f"Stopped after step {progress.step}. {trainer.stop_reason}"
+    ending = "Finished." if progress.done else f"Stopped after step {progress.step}."
     return f"{ending} {EXPORTED} {folder.export_of(next(iter(trainer.learners)))}."
 
 
