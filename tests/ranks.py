@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 
 from prime_megatron.support.imports import large_imports
 
@@ -17,8 +18,12 @@ def on_ranks(ranks, function, *arguments, timeout=400):
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     command += ["-m", "tests.ranks", function.__code__.co_filename, function.__name__, *map(str, arguments)]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=timeout)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
+    with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=PIPE, stderr=PIPE, text=True) as launcher:
+        try:
+            output, errors = launcher.communicate(timeout=timeout)
+        finally:
+            launcher.terminate()  # torchrun then ends its ranks, which would outlive a SIGKILL
+    assert launcher.returncode == 0, output[-2000:] + errors[-6000:]
 
 
 if __name__ == "__main__":

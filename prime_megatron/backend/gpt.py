@@ -75,6 +75,9 @@ def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, traina
         )
     for layer in trunk.decoder.layers if experts else ():
         complete_expert_layer(layer, mesh.groups)
+    if runtime.recompute_activations == "selective" and trunk.config.add_bias_linear and not experts:
+        for layer in trunk.decoder.layers:
+            layer.mlp.linear_fc2.register_forward_hook(_copy_bias)
     if fused:
         trunk.rotary_pos_emb.inv_freq = torch.tensor(architecture.rope_frequencies, device=mesh.device)
     if mesh.is_last_stage and head != "language":
@@ -83,6 +86,12 @@ def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, traina
         score_layers = score if head == "classifier" else nn.Sequential(nn.Linear(width, width), nn.ReLU(), score)
         trunk.output_layer = score_layers.to(runtime.dtype)
     return trunk.to(mesh.device).requires_grad_(trainable)
+
+
+def _copy_bias(_: nn.Module, __: tuple, output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Keep a recomputed MLP from returning its bias itself. Autograd would make that parameter depend on the MLP."""
+    product, bias = output
+    return product, bias.clone()
 
 
 def _layer_config(architecture: Architecture, stages: list[int], runtime: Runtime, trainable: bool) -> LayerConfig:

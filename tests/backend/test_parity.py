@@ -158,7 +158,7 @@ def test_one_rank(models, name):
 
 
 @pytest.mark.parametrize("options", [{"recompute": True}, {"recompute": "selective"}, {"share": False}])
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "biases", "attention_bias"])
 def test_recomputation_and_unshared_prompts(models, name, options):
     check_parity(models / name, runtime_for(**options), max_tokens=1000)
 
