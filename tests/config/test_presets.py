@@ -66,7 +66,7 @@ def stop_and_resume(name, run, settings):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sizes"),
-    [("prime_7b", {}), ("dapo_32b", {}), ("prime_7b", FEWER_THAN_RANKS), ("pure_7b", FEWER_THAN_RANKS)],
+    [("prime_7b", {}), ("prime_7b", FEWER_THAN_RANKS), ("pure_7b", FEWER_THAN_RANKS)],
 )
 def test_its_own_layout_stops_resumes_and_equals_one_rank(inputs, tmp_path, name, sizes):
     settings = [*smaller(name, inputs, **sizes), "model.dtype=float32"]

@@ -30,7 +30,7 @@ def test_every_prompt_file_loads_with_no_options(name):
 
 
 def test_gsm8k_answers_are_plain_integers(pairs):
-    dataset = Dataset.load([f"{FOLDER}/gsm8k_*.jsonl"], DataConfig())
+    dataset = Dataset.load([f"{FOLDER}/gsm8k_*.jsonl@all"], DataConfig())
     assert all(re.fullmatch(r"-?\d+", answer) for _, answer in pairs(dataset))
 
 
