@@ -85,6 +85,7 @@ def steps(algorithm: str, overrides: list[str], heartbeat: Heartbeat, channel: R
     gap = max(record["rollout/logprob_gap"] for record in records)
     apart = f"after an update, the engine's log-probs are {gap:.2g} from the trainer's (limit {limit:g})"
     source_norms = [value for r in records for key, value in r.items() if key.endswith(stand_in.GRAD_NORM_SUFFIX)]
+    holds_experts = replays and dist.get_rank() == 0  # the other ranks are sent only those of their own packs
     faults = {
         "an update was not finite": any(r["actor/skipped_updates"] or r.get("rm/skipped_updates") for r in records),
         "a source's model got no gradient, or one that is not finite": not all(0 < x < math.inf for x in source_norms),
@@ -92,7 +93,7 @@ def steps(algorithm: str, overrides: list[str], heartbeat: Heartbeat, channel: R
         "the ranks' copies of the policy have drifted apart": any(other != sums for other in replicas),
         apart + (_vllm_advice(config.rollout) if with_vllm else ""): not gap <= limit,
         "equal models gave PRIME different log-probs": algorithm == "prime" and records[0]["rm/log_ratio"] != 0,
-        "router replay left out some tokens": replays and any(r["moe/replayed_fraction"] < 1 for r in records),
+        "router replay left out some tokens": holds_experts and any(r["moe/replayed_fraction"] < 1 for r in records),
     }
     if found := [fault for fault, present in faults.items() if present] + engine_faults:
         raise RunError("; ".join(found))

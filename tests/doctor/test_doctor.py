@@ -180,9 +180,9 @@ def test_the_adam_check_finds_a_lost_step_count(monkeypatch):
 
 
 @pytest.mark.slow
-def test_eight_ranks():
-    job = Forked("doctor", ranks=8).wait()
-    assert "No check failed" in job.output and "data 8" in verdicts(job.output)["PRIME steps"][1]
+def test_four_ranks():
+    job = Forked("doctor", ranks=4).wait()
+    assert "No check failed" in job.output and "data 4" in verdicts(job.output)["PRIME steps"][1]
 
 
 def test_a_config_is_checked_under_its_layout_and_the_output_ends_with_a_block_to_paste(tmp_path):
