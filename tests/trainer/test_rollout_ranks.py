@@ -1,5 +1,6 @@
 """Ranks that only generate, in real processes."""
 
+import json
 import os
 import re
 import signal
@@ -41,7 +42,11 @@ def test_without_staleness_the_result_is_that_of_one_rank(toy, tmp_path):
     train(toy, tmp_path / "four", *settings, "rollout.ranks=2", "parallel.tensor=2", ranks=4).wait()
     assert_same(tmp_path / "four", tmp_path / "one", 2e-5)
     for name in ("train/step_000002.jsonl", "val/step_000002.jsonl"):
-        assert (tmp_path / "four/rollouts" / name).read_text() == (tmp_path / "one/rollouts" / name).read_text()
+        ours, theirs = ((tmp_path / run / "rollouts" / name).read_text().splitlines() for run in ("four", "one"))
+        for row, expected in zip(map(json.loads, ours), map(json.loads, theirs), strict=True):
+            for column in ("log_probs", "advantages", "process_rewards"):  # the layouts round differently
+                assert row.pop(column) == pytest.approx(expected.pop(column), abs=2e-5)
+            assert row == expected
 
 
 def test_they_work_a_step_ahead_and_the_training_layout_changes_nothing(toy, unbroken, tmp_path):
