@@ -19,7 +19,8 @@ import pathlib, time
 score = compute_score
 def compute_score(*args, **kwargs):
     folder = pathlib.Path(__file__).parent
-    while (folder / "hold").exists() and any(folder.glob("*/checkpoints/step_*")):
+    has_stepped = any(path.read_text().count("\\n") > 1 for path in folder.glob("*/metrics.jsonl"))
+    while has_stepped and (folder / "hold").exists():
         time.sleep(0.2)
     return score(*args, **kwargs)
 """

@@ -23,4 +23,4 @@ def test_gloo_takes_the_link_between_the_nodes(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "2 node(s); gloo on link0, link1" in done.stdout
-    assert "2 steps on 2 × CPU (tensor 1, pipeline 2, data 1)" in done.stdout
+    assert "2 steps, a pause on 2 × CPU (tensor 1, pipeline 2, data 1)" in done.stdout

@@ -62,7 +62,7 @@ def toy(tmp_path_factory):
     return make_toy(tmp_path_factory.mktemp("toy"), hidden_size=64, head_dim=32, tie_word_embeddings=True)
 
 
-def train(toy, name, *arguments, reward="", program=("-m", "prime_megatron")):
+def train(toy, name, *arguments, reward="", program=("-m", "prime_megatron"), status=0):
     run_dir = toy.with_name(name)
     reward_file = toy.with_name(f"{name}_reward.py")
     reward_file.write_text(REWARD + reward.format(run=str(run_dir)))
@@ -70,7 +70,7 @@ def train(toy, name, *arguments, reward="", program=("-m", "prime_megatron")):
     settings += ["algorithm.name=prime", "rollout.engine=vllm", "checkpoint.every_steps=2"]
     command = ["timeout", "--kill-after=20", "600", sys.executable, *program, "train", toy, *settings, *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
     return run_dir, done.stdout + done.stderr
 
 
@@ -101,7 +101,7 @@ def one_rank(toy):
         return {
             "resumed": pool.submit(stop_and_resume),
             "unbroken": pool.submit(train, toy, "unbroken"),
-            "stale": pool.submit(train, toy, "stale", program=("-c", SYNC_ONLY_ONCE)),
+            "stale": pool.submit(train, toy, "stale", program=("-c", SYNC_ONLY_ONCE), status=1),
         }
 
 
@@ -112,11 +112,11 @@ def test_one_process_trains_without_vllm_in_its_output(one_rank):
     assert not [line for line in output.splitlines() if line.startswith(("INFO", "WARNING", "ERROR"))]
 
 
-def test_without_the_sync_the_gap_shows_it(one_rank):
-    run_dir, _ = one_rank["stale"].result()
-    assert steps(run_dir)[0]["rollout/logprob_gap"] < MAX_GAP
-    with pytest.raises(AssertionError, match="the engine fell behind"):
-        assert_engine_follows_trainer(run_dir)
+def test_without_the_sync_the_gap_stops_the_run(one_rank):
+    run_dir, output = one_rank["stale"].result()
+    first, second = (record["rollout/logprob_gap"] for record in steps(run_dir))
+    assert first < MAX_GAP < second
+    assert "Stopped after step 2, and saved. The engine's log-probs differ" in output
 
 
 def test_a_run_stopped_during_rollout_resumes_with_the_same_state_and_prompts(one_rank):
