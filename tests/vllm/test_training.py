@@ -35,7 +35,8 @@ import pathlib, time
 score = compute_score
 def compute_score(*args, **kwargs):
     run = pathlib.Path({run!r})
-    if (run / "checkpoints/step_000002").exists() and not (run / "asked").exists():
+    records = (run / "metrics.jsonl").read_text().splitlines() if (run / "metrics.jsonl").exists() else []
+    if len(records) == 3 and not (run / "asked").exists():
         (run / "asked").touch()
         (run / "STOP").touch()
         time.sleep(1)
