@@ -77,8 +77,6 @@ def assert_same_run(actual, expected):
     # PRIME's log-ratios are then about 1e-4, and dividing by their peak magnifies their rounding.
     tolerance = 1e-2 if (expected / "reward_model").exists() else 1e-4
     for ours, theirs in zip(read_metrics(actual), read_metrics(expected), strict=True):
-        for key in ("rollout/kv_cache_usage", "rollout/kv_cache_peak"):  # these follow the number of engines
-            assert (ours.pop(key, None) is None) == (theirs.pop(key, None) is None)
         assert ours == pytest.approx(theirs, rel=tolerance, abs=1e-5, nan_ok=True)
     assert sum(record.get("actor/grad_norm", 0) > 0 for record in read_metrics(expected)) >= 2
 

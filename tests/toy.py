@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from prime_megatron.config import load_config
 from tests.tiny import save_tiny, tiny_tokenizer
 
+# The metrics that depend on timing.
+TIMED = ("time/", "rollout/kv_cache_")
 CHARACTERS = "ab\n=0123"
 REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
@@ -66,7 +68,7 @@ def train_toy(config_path, run_dir, *overrides):
 
 def read_metrics(run_dir, times=False):
     records = [json.loads(line) for line in (Path(run_dir) / "metrics.jsonl").read_text().splitlines()]
-    return [{k: v for k, v in record.items() if times or not k.startswith("time/")} for record in records]
+    return [{k: v for k, v in record.items() if times or not k.startswith(TIMED)} for record in records]
 
 
 def read_weights(folder):

@@ -62,7 +62,7 @@ _MAPPINGS = ("compilation_config", "compilation_config.pass_config", "attention_
 def check_vllm_options(config: RolloutConfig) -> None:
     """Refuse the options under which vLLM would no longer follow the trainer. This does not import vLLM."""
     # Either setting may turn the custom all-reduce off, and neither turns it on against the other.
-    agrees_with_key = {
+    agrees_with_key: dict[str, list[object]] = {
         "kv_cache_dtype": [config.kv_cache_dtype],
         "disable_custom_all_reduce": [True, not config.custom_all_reduce],
     }

@@ -144,7 +144,8 @@ def test_pipeline_trainer_feeds_two_split_engines_and_random_delays_do_not_deadl
     crowd.append("rollout.vllm_options.num_gpu_blocks_override=8")
     run_dir, _ = train(toy, "pipeline", *crowd, "reward.workers=2", *layout, reward=RANDOM_DELAYS)
     assert_engine_follows_trainer(run_dir)
-    assert all(0 < each["rollout/kv_cache_usage"] <= each["rollout/kv_cache_peak"] <= 1 for each in steps(run_dir))
+    for record in read_metrics(run_dir, times=True)[1:]:
+        assert 0 < record["rollout/kv_cache_usage"] <= record["rollout/kv_cache_peak"] <= 1
 
 
 def test_experts_lora_and_yarn_reach_the_engine(tmp_path):
