@@ -40,25 +40,36 @@ Blocks = dict[str, list[ShardedTensor]]
 def save_learner(learner: Learner, folder: Path) -> None:
     """Write a learner's weights and moments. Raises OSError on every rank if one of them cannot write."""
     for state in STATES:
-        write_blocks(collect_blocks(learner, state, copy=False), folder / state, learner.model.mesh.host)
+        write_blocks(collect_blocks(learner, state, None), folder / state, learner.model.mesh.host)
 
 
-def collect_blocks(learner: Learner, state: str, copy: bool) -> Blocks:
-    """Gather this rank's share of one of the `STATES`. Without `copy`, it lasts until the learner changes or moves.
+class StagingBuffer:
+    """Host memory for a rank's copy of one state. Every save reuses it, since touching new pages is most of a copy."""
 
-    All ranks call this on their main threads. The copies lie in one NumPy array, for which Linux gives huge pages:
-    faulting in a small page for every 4 KiB would take several times as long as the copying.
+    def __init__(self) -> None:
+        self._array = np.empty(0, np.float32)  # for a NumPy array, Linux gives huge pages
+
+    def split(self, sizes: list[int]) -> list[np.ndarray]:
+        if len(self._array) != sum(sizes):
+            self._array = np.empty(sum(sizes), np.float32)
+        return np.split(self._array, np.cumsum(sizes, dtype=int))
+
+
+def collect_blocks(learner: Learner, state: str, staging: StagingBuffer | None) -> Blocks:
+    """Gather this rank's share of one of the `STATES`. All ranks call this on their main threads.
+
+    The blocks are copies in `staging`. Without one, they last until the learner changes or moves.
     """
     writers = list(_writers(learner))
     own = [shard for shards, group, writer in writers if group.rank() == writer for shard in shards]
     sizes = [math.prod(shard.shape) for shard in own]
-    room = iter(np.split(np.empty(sum(sizes), np.float32), np.cumsum(sizes, dtype=int)) if copy else ())
+    room = iter(staging.split(sizes) if staging else ())
     blocks = {}
     for shards, group, writer in writers:
         whole = _assemble(learner, shards[0].parameter, state, group, writer)
         for shard in shards if group.rank() == writer else ():
             block = shard.read(whole)
-            block = torch.from_numpy(next(room)).view(shard.shape).copy_(block) if copy else block.cpu()
+            block = torch.from_numpy(next(room)).view(shard.shape).copy_(block) if staging else block.cpu()
             blocks[shard.spec.name] = [_sharded(shard, block)]
     return blocks
 

@@ -71,7 +71,7 @@ class CheckpointConfig(Section):
     every_minutes: NonNegativeFloat = 30.0
     """Minutes between checkpoints. 0: not by time."""
     in_background: bool = True
-    """Train on while a checkpoint is written. Until then the ranks hold a copy of it in host memory."""
+    """Train on while a checkpoint is written. The ranks keep host memory for a copy of it."""
     keep: PositiveInt = 2
     """How many of the newest checkpoints stay."""
     keep_every_steps: NonNegativeInt = 0

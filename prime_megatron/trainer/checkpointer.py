@@ -6,6 +6,7 @@ collectives. One further thread then writes them, one checkpoint at a time, and 
 
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -16,6 +17,7 @@ from prime_megatron import __version__
 from prime_megatron.backend.checkpointing import (
     STATES,
     Blocks,
+    StagingBuffer,
     background_group,
     collect_blocks,
     load_learner,
@@ -44,6 +46,7 @@ class Checkpointer:
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._group = background_group(dist.group.WORLD) if self._config.in_background else self._mesh.host
+        self._staging: dict[Path, StagingBuffer] = defaultdict(StagingBuffer)
         self._writing: Future[None] | None = None
         self._exporting: Future[list[str]] | None = None
         self._candidates = {step for step in (*self._checkpoints.steps(), self._best_model.step()) if step is not None}
@@ -91,7 +94,7 @@ class Checkpointer:
             return
         self._wait()
         tensors, commit = list(self._tensors(copy=True)), self._committer(progress)
-        future = self._thread.submit(self._write, _emptying(tensors), progress.step, commit, self._saved_step)
+        future = self._thread.submit(self._write, tensors, progress.step, commit, self._saved_step)
         self._mesh.barrier()  # from here on the write can end, whatever happens to any rank's main thread
         self._writing, self._saved_step, self._saved_at = future, progress.step, time.monotonic()
         self._start_best_export()
@@ -169,7 +172,8 @@ class Checkpointer:
         for name, learner in self._learners.items():
             with self._context.offloader.phase("checkpoint", name):
                 for state in STATES:
-                    yield self._checkpoints.partial / name / state, collect_blocks(learner, state, copy)
+                    folder = self._checkpoints.partial / name / state
+                    yield folder, collect_blocks(learner, state, self._staging[folder] if copy else None)
                     self._context.heartbeat.beat()
 
     def _committer(self, progress: Progress) -> Callable[[], None]:
@@ -235,9 +239,3 @@ class Checkpointer:
             data_start_step=progress.data_start_step,
             contents=self._identity.contents,
         )
-
-
-def _emptying(items: list[tuple[Path, Blocks]]) -> Iterator[tuple[Path, Blocks]]:
-    """Take the items out one by one, so that each copy is freed once it is written."""
-    while items:
-        yield items.pop(0)
