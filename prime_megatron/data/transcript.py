@@ -32,9 +32,16 @@ class Transcript:
         end = next((min(start, length) for start, end in self.replies if end >= length), length)
         return Transcript(self.token_ids[:end], [span for span in self.replies if span[1] < length])
 
+    def turn_end(self, number: int) -> int:
+        """Return how many tokens there are up to the end of a turn. Turns count from 0."""
+        return self.replies[number][0] if number < len(self.replies) else len(self.token_ids)
+
+    def turn(self, number: int) -> tuple[list[int], list[int]]:
+        """Return the tokens of the reply before a turn, and those of the turn. The first turn's reply is empty."""
+        start, turn_start = self.replies[number - 1] if number else (0, 0)
+        ids = np.asarray(self.token_ids[start : self.turn_end(number)], dtype=int).tolist()
+        return ids[: turn_start - start], ids[turn_start - start :]
+
     def turns(self) -> Iterator[tuple[list[int], list[int]]]:
-        """Yield the tokens of each reply and of the turn after it. The first turn's reply is empty."""
-        ids, spans = np.asarray(self.token_ids, dtype=int).tolist(), [(0, 0), *self.replies]
-        ends = [*(start for start, _ in self.replies), len(ids)]
-        for (start, turn_start), end in zip(spans, ends, strict=True):
-            yield ids[start:turn_start], ids[turn_start:end]
+        """Yield the tokens of each reply and of the turn after it."""
+        return map(self.turn, range(len(self.replies) + 1))

@@ -28,22 +28,28 @@ class RewardFunction:
 
     def __call__(self, task: Task) -> Grade:
         builtin.follow_run(self._settings, task)
-        result = read_result(self._call(task))
-        acc = result.get("acc", _PASS_OR_FAIL.get(result["score"]))
-        if acc is not None and not 0 <= acc <= 1:
-            raise ValueError(f"the reward function returned an acc of {acc}, which is not in [0, 1]")
-        answer = result.get("answer", result.get("pred"))  # verl's functions call it pred
-        # A function that hands on the result of the built-in compute_score hands on its status too.
-        status: Status = result["status"] if result.get("status") in get_args(Status) else "graded"
-        error = str(result.get("error")) if status == "error" or (status == "timeout" and result.get("error")) else None
-        return Grade(result["score"], acc, status, error, None if answer is None else str(answer), _components(result))
+        return grade_of(self._call(task))
 
 
-def _components(result: dict[str, Any]) -> dict[str, float]:
+def grade_of(returned: Any, giver: str = "the reward function") -> Grade:
+    """Turn what a reward function or an environment's `grade()` returned into a grade. Errors name the `giver`."""
+    result = read_result(returned, giver)
+    acc = result.get("acc", _PASS_OR_FAIL.get(result["score"]))
+    if acc is not None and not 0 <= acc <= 1:
+        raise ValueError(f"{giver} returned an acc of {acc}, which is not in [0, 1]")
+    answer = result.get("answer", result.get("pred"))  # verl's functions call it pred
+    # A function that hands on the result of the built-in compute_score hands on its status too.
+    status: Status = result["status"] if result.get("status") in get_args(Status) else "graded"
+    error = str(result.get("error")) if status == "error" or (status == "timeout" and result.get("error")) else None
+    components = _components(result, giver)
+    return Grade(result["score"], acc, status, error, None if answer is None else str(answer), components)
+
+
+def _components(result: dict[str, Any], giver: str) -> dict[str, float]:
     further = {str(key): value for key, value in result.items() if key not in ("score", "acc", "answer", "pred")}
     numbers = {key: float(value) for key, value in further.items() if _is_number(value) and abs(value) < 1e300}
     if len(numbers) > MAX_COMPONENTS:
-        raise ValueError(f"the reward function returned {len(numbers)} further numbers; the limit is {MAX_COMPONENTS}")
+        raise ValueError(f"{giver} returned {len(numbers)} further numbers; the limit is {MAX_COMPONENTS}")
     return numbers
 
 
@@ -80,14 +86,14 @@ def adapt(function: Callable[..., Any], kwargs: Mapping[str, Any] | None = None)
     return call
 
 
-def read_result(result: Any) -> dict[str, Any]:
+def read_result(result: Any, giver: str = "the reward function") -> dict[str, Any]:
     """Return a reward function's result as a dict whose `score`, and `acc` if it has one, are finite floats."""
     fields = dict(result) if isinstance(result, Mapping) else {"score": result}
     if "score" not in fields:
-        raise ValueError(f"the reward function returned a dict without 'score' (its keys: {list(fields)})")
+        raise ValueError(f"{giver} returned a dict without 'score' (its keys: {list(fields)})")
     for key in {"score", "acc"} & fields.keys():
         value = fields[key]
         if not hasattr(value, "__float__") or isinstance(value, str) or not math.isfinite(value):
-            raise ValueError(f"the reward function returned {value!r:.200} as its {key}, which is not a finite number")
+            raise ValueError(f"{giver} returned {value!r:.200} as its {key}, which is not a finite number")
         fields[key] = float(value)
     return fields
