@@ -59,6 +59,8 @@ class SampleOptions:
     """Returns whether to go on with the window's groups although the step could end."""
     progress: Callable[[int], None] = lambda _: None
     """Called after each tick with the number of groups graded so far."""
+    on_kept: Callable[[Group, list[Response]], None] = lambda *_: None
+    """Called on the rank that holds a group's responses, once it has passed the filter and is inside the window."""
     may_stop: bool = True
     """Whether a request to stop abandons the sampling."""
 
@@ -113,7 +115,7 @@ class Sampler:
         self._may_pause = window.max_staleness > 0
         placement = ByLoad(self.engine.replicas) if self.engine.reproducible else ByRoom()
         self._unplaced = deque(number for number, group in enumerate(groups) if not group.verdict)
-        self._responses, graded_count = {}, 0
+        self._responses, graded_count, passed_here = {}, 0, set[int]()
         self._place(placement, groups, options)
         has_time = options.has_time is not None and all(gather(options.has_time()))
         while not window.ready or (window.has_work and has_time):
@@ -131,6 +133,11 @@ class Sampler:
             for number, fields in graded.items():
                 groups[number] = replace(groups[number], **fields)
                 window.settle(number, groups[number].verdict == "passed")
+                if number in self._responses and groups[number].verdict == "passed":
+                    passed_here.add(number)
+            for number in sorted(each for each in passed_here if each < window.needed):  # the window only grows
+                passed_here.remove(number)
+                options.on_kept(groups[number], self._responses[number])
             placement.update(list(graded), {report.replica: report.room for report in reports})
             has_time = all(report.has_time for report in reports)
             graded_count += len(graded)

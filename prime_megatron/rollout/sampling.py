@@ -18,7 +18,7 @@ from prime_megatron.models.architecture import Architecture
 from prime_megatron.rewards.grading import Grader
 from prime_megatron.rewards.pool import available_cores
 from prime_megatron.rollout.engines import start_engine
-from prime_megatron.rollout.engines.interface import Engine, Sampling, StopStrings
+from prime_megatron.rollout.engines.interface import Engine, Response, Sampling, StopStrings
 from prime_megatron.rollout.environments.own import OwnEnvironment
 from prime_megatron.rollout.environments.python import PythonTool
 from prime_megatron.rollout.filters import Filter
@@ -84,6 +84,8 @@ def sample_step(
     version: int,
     lag: int = 0,
     has_time: Callable[[], bool] | None = None,
+    on_kept: Callable[[Group, list[Response]], None] = lambda *_: None,
+    progress: Callable[[int], None] = lambda _: None,
 ) -> RolloutState:
     """Go on from `state` until step `version + lag` can take its groups. The engine has step `version`'s weights."""
     rollout, per_step = sections.rollout, sections.data.prompts_per_step
@@ -99,6 +101,8 @@ def sample_step(
         keeps_tokens_of=VERDICTS if failed_ones_are_read else ["passed"],
         look_ahead=partial(rollout.look_ahead, prompts_per_step=per_step, on_gpu=torch.cuda.is_available()),
         has_time=has_time,
+        on_kept=on_kept,
+        progress=progress,
     )
     groups = sampler.sample(step_window(sections, lag), options)
     return RolloutState(
