@@ -90,6 +90,9 @@ class Request:
     """The prompt's row, which only an environment reads."""
     prefix_length: int = 0
     """How many first tokens all `begun` responses have in common. An engine keeps these in its cache only once."""
+    keeps_cache: bool = False
+    """Whether the one response may go on later, under the same id and with tokens added, as it does after a reply.
+    An engine may keep what it has computed until `abort`, `pause`, `sleep` or `wake`, and then run only those."""
 
     @property
     def beginnings(self) -> Sequence[Response]:
@@ -148,7 +151,7 @@ class Engine(Protocol):
         """Hand back the unfinished groups as they are, and forget them. Their requests have to allow it."""
 
     def abort(self, ids: Iterable[int]) -> None:
-        """Drop unfinished groups. They are never returned."""
+        """Drop unfinished groups, which are never returned, and what is kept of finished ones."""
 
     def take_cache_use(self) -> CacheUse:
         """Return how full the KV cache has been since the last call."""
