@@ -30,6 +30,7 @@ from prime_megatron.settings.usage import (
 )
 
 MAX_VLLM_TEMPERATURE = 2
+BUILT_IN_CLASSES = {"maze": "prime_megatron.data.maze:Maze"}
 PYTHON_TOOL = {
     "type": "function",
     "function": {
@@ -137,6 +138,13 @@ class RolloutConfig(Section):
     @property
     def has_python_tool(self) -> bool:
         return self.has_environment and self.environment == "python"
+
+    @property
+    def environment_class(self) -> str | None:
+        """The environment's class as `file.py:name` or `module:name`. None without one, and for the Python tool."""
+        if not self.has_environment or self.has_python_tool:
+            return None
+        return BUILT_IN_CLASSES.get(str(self.environment), self.environment)
 
     @property
     def stale_cap(self) -> float | None:

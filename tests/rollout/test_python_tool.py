@@ -18,8 +18,12 @@ pytestmark = pytest.mark.skipif(sandbox_report()[0] == "none", reason="needs a s
 def python_tool(seconds):
     config = RolloutConfig(environment_timeout_seconds=seconds, environment_workers=1, max_reply_characters=200)
     with closing(PythonTool(config, RewardConfig(), code_blocks=True, cores=1)) as tool:
-        yield lambda code, last=False: tool.open(Prompt([0], "", "", "", None, None, {}), 0).step(
-            ["", f"```python\n{code}\n```" if code else "Done."], last
+        yield (
+            lambda code, last=False: (
+                tool.open(Prompt([0], "", "", "", None, None, {}), 0)
+                .step(["", f"```python\n{code}\n```" if code else "Done."], last)
+                .replies
+            )
         )
 
 

@@ -8,7 +8,8 @@ from prime_megatron.data.tool_calls import Call, find_calls
 from prime_megatron.errors import UserError
 from prime_megatron.rewards.sandbox import Sandbox, choose_tier, describe_tier, open_sandbox
 from prime_megatron.rewards.sandbox.runner import SandboxError
-from prime_megatron.rollout.environments.interface import EnvironmentFailure
+from prime_megatron.rewards.task import Grade
+from prime_megatron.rollout.environments.interface import EnvironmentFailure, StepResult
 from prime_megatron.settings.reward import RewardConfig
 from prime_megatron.settings.rollout import RolloutConfig
 
@@ -17,6 +18,8 @@ MAX_CALLS_IN_A_TURN = 8
 
 class PythonTool:
     """The `Environment` that runs a model's calls of Python, in a pool of sandboxes."""
+
+    grades = False
 
     def __init__(self, rollout: RolloutConfig, reward: RewardConfig, code_blocks: bool, cores: int) -> None:
         try:
@@ -68,11 +71,14 @@ class _Calls:
         """`code_blocks` says whether fenced blocks are calls. They are not in a code problem, whose answer is one."""
         self._tool, self._code_blocks = tool, code_blocks
 
-    def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> list[str] | None:
+    def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> StepResult:
         calls = [] if is_last else find_calls(turns[-1], self._code_blocks, in_thinking)
         if len(calls) > MAX_CALLS_IN_A_TURN:
-            return [f"A turn may have up to {MAX_CALLS_IN_A_TURN} calls, and this one has {len(calls)}."]
-        return list(map(self._tool.run, calls)) or None
+            return StepResult([f"A turn may have up to {MAX_CALLS_IN_A_TURN} calls, and this one has {len(calls)}."])
+        return StepResult(list(map(self._tool.run, calls)) or None)
+
+    def grade(self, turns: Sequence[str]) -> Grade:
+        raise TypeError("the Python tool leaves grading to the grader")
 
     def close(self) -> None:
         pass
