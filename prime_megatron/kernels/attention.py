@@ -16,18 +16,28 @@ __all__ = ["Segments", "packed_attention"]
 # Fitted on an H100, with 16 heads of 128.
 _CUDNN_PAIR_COST = 0.6
 _CUDNN_CALL_COST = 2500**2
+_LEAST_WINDOW_BLOCK = 128
 
 
-def packed_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, *, scale: float, backend: str) -> Tensor:
-    """q [T, heads, D], k and v [T, kv_heads, D] -> [T, heads, D]."""
+def packed_attention(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, *, scale: float, backend: str, window: int | None = None
+) -> Tensor:
+    """q [T, heads, D], k and v [T, kv_heads, D] -> [T, heads, D].
+
+    With a sliding `window`, a token sees that many tokens of its sequence at most, counting itself.
+    """
+    if window is not None and window >= max(segments.key_lengths):
+        window = None
     if backend == "cpu":
         from prime_megatron.kernels.cpu.attention import BlockedAttention
 
-        return BlockedAttention.apply(q, k, v, segments, scale, torch.is_grad_enabled())
-    if backend == "cudnn" and _cudnn_pays(segments):
+        return BlockedAttention.apply(q, k, v, segments, scale, window, torch.is_grad_enabled())
+    if backend == "cudnn" and window is None and _cudnn_pays(segments):
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return _square(q, k, v, segments, scale)
-    return {"torch": _masked, "flash": _flash, "cudnn": _flash}[backend](q, k, v, segments, scale)
+    if backend == "torch":
+        return _masked(q, k, v, segments, scale) if window is None else _windowed(q, k, v, segments, scale, window)
+    return _flash(q, k, v, segments, scale, window)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
@@ -48,14 +58,30 @@ def _masked(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -
     return torch.cat(outputs)
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
+def _windowed(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int) -> Tensor:
+    """Take the queries a block at a time, so that time and memory grow with the window and not with the length."""
+    outputs = []
+    for spans in segments.spans:
+        keys, values = (torch.cat([x[span] for span in spans]) for x in (k, v))
+        stop = sum(span.stop - span.start for span in spans[:-1])
+        for queries in q[spans[-1]].split(max(window, _LEAST_WINDOW_BLOCK)):
+            start, stop = stop, stop + len(queries)
+            first = max(start + 1 - window, 0)
+            mask = q.new_ones(len(queries), stop - first, dtype=torch.bool)
+            mask = mask.tril(start - first).triu(start - first + 1 - window)
+            outputs.append(_attend(queries, keys[first:stop], values[first:stop], mask, scale))
+    return torch.cat(outputs)
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:
     """One call. Its causal mask ends at the last key, so a prefix copied in front of a segment's keys is seen whole."""
     if (index := segments.key_index) is not None:
         # Unlike index_select's, embedding's backward pass sums the copies in fp32, and in a fixed order.
         k, v = (F.embedding(index, x.flatten(1)).unflatten(1, x.shape[1:]) for x in (k, v))
     longest = max(segments.query_lengths), max(segments.key_lengths)
-    out = torch.ops.aten._flash_attention_forward(q, k, v, *segments.offsets, *longest, 0.0, True, False, scale=scale)
-    return out[0]
+    sliding = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    attend = torch.ops.aten._flash_attention_forward
+    return attend(q, k, v, *segments.offsets, *longest, 0.0, True, False, scale=scale, **sliding)[0]
 
 
 def _padded(length: int) -> int:

@@ -9,11 +9,12 @@ from torch import Tensor
 from prime_megatron.errors import RunError
 from prime_megatron.kernels.attention import Segments, packed_attention
 from prime_megatron.kernels.choice import Kernels
-from prime_megatron.kernels.elementwise import rms_norm, rotate, swiglu
+from prime_megatron.kernels.elementwise import geglu, rms_norm, rotate, swiglu
 from prime_megatron.kernels.experts import grouped_linear
 from prime_megatron.kernels.log_probs import token_log_probs
 from prime_megatron.kernels.min_form import step_scores
 
+_SHORT_PACK = [40, 1, 150, 33, 20], [(0, 0), (0, 40), (0, 40), (0, 0), (41, 150)]
 _LONG_PACK = [100, 5900, 5800], [(0, 0), (0, 100), (0, 100)]  # shorter ones never reach cuDNN
 
 
@@ -60,17 +61,17 @@ class _Inputs:
 
 
 def _attention(backend: str, inputs: _Inputs) -> Sequence[Tensor]:
-    packs = [([40, 1, 150, 33, 20], [(0, 0), (0, 40), (0, 40), (0, 0), (41, 150)])]
+    packs: list[tuple[list[int], list[tuple[int, int]], int | None]] = [(*_SHORT_PACK, None), (*_SHORT_PACK, 24)]
     if inputs.device.type == "cuda":
-        packs.append(_LONG_PACK)
+        packs.append((*_LONG_PACK, None))
     results = []
-    for lengths, prefixes in packs:
+    for lengths, prefixes, window in packs:
         segments = Segments.build(lengths, prefixes, inputs.device)
 
-        def attend(qkv: Tensor, segments: Segments = segments) -> Tensor:
+        def attend(qkv: Tensor, segments: Segments = segments, window: int | None = window) -> Tensor:
             # In 16 bits, the reference could be served by the very kernel that is being checked.
             q, k, v = (qkv.float() if backend == "torch" else qkv).split([4, 2, 2], 1)
-            return packed_attention(q, k, v, segments, scale=0.2, backend=backend)
+            return packed_attention(q, k, v, segments, scale=0.2, backend=backend, window=window)
 
         output, gradient = inputs.with_gradients(attend, inputs.normal(sum(lengths), 8, 64))
         results += [output, *gradient.split([4, 2, 2], 1)]
@@ -104,6 +105,10 @@ def _elementwise(backend: str, inputs: _Inputs) -> Sequence[Tensor]:
         *inputs.with_gradients(lambda x: swiglu(x, backend=backend), inputs.normal(21, 1, 192)),
         *inputs.with_gradients(
             lambda x, weight: rms_norm(x, weight, 1e-6, backend=backend), inputs.normal(21, 1, 96), inputs.normal(96)
+        ),
+        *inputs.with_gradients(lambda x: geglu(x, backend=backend), inputs.normal(5, 1, 192)),
+        *inputs.with_gradients(
+            partial(rms_norm, eps=1e-6, backend=backend, zero_centered=True), inputs.normal(40, 96), inputs.normal(96)
         ),
     ]
 

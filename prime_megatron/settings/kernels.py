@@ -31,7 +31,7 @@ class KernelsConfig(Section):
     step_weights: Annotated[Literal["auto", "triton", "transformer_engine", "torch"], TRAIN, NO_STEP_PRM] = "auto"
     """PURE's min-form weighting. `transformer_engine` is its fused masked softmax, which works in 16 bits."""
     elementwise: Annotated[Literal["auto", "triton", "cpu", "torch"], NOT_LOCAL] = "auto"
-    """RMSNorm, RoPE and SwiGLU in the local layers."""
+    """RMSNorm, RoPE and the gated activation in the local layers."""
     experts: Literal["auto", "grouped", "torch"] = "auto"
     """The experts' matmuls, in either kind of layers. `grouped`: one call for all experts. `torch`: a loop."""
     gradient_accumulation_fusion: Annotated[bool, TRAINING] = True

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from prime_megatron.kernels.attention import Segments, packed_attention
-from prime_megatron.kernels.elementwise import rms_norm, rotate, swiglu
+from prime_megatron.kernels.elementwise import geglu, rms_norm, rotate, swiglu
 from prime_megatron.kernels.log_probs import token_log_probs
 from prime_megatron.kernels.min_form import step_scores
 
@@ -100,7 +100,7 @@ def check_tensor_parallel(rank, store, backends):
     dist.destroy_process_group()
 
 
-def check_attention(backend, lengths, prefixes, device="cpu", dtype=torch.float32, heads=(6, 2, 2)):
+def check_attention(backend, lengths, prefixes, device="cpu", dtype=torch.float32, heads=(6, 2, 2), window=None):
     visible = torch.zeros(sum(lengths), sum(lengths), dtype=torch.bool, device=device)
     start_of = [stop - length for stop, length in zip(accumulate(lengths), lengths, strict=True) for _ in range(length)]
     for stop, length, (first, shared) in zip(accumulate(lengths), lengths, prefixes, strict=True):
@@ -109,6 +109,8 @@ def check_attention(backend, lengths, prefixes, device="cpu", dtype=torch.float3
         if shared:
             visible[own, :first] = visible[first, :first] & (torch.arange(first, device=device) < start_of[first])
             visible[own, first : first + shared] = True
+    if window:
+        visible &= visible.flip(1).cumsum(1).flip(1) <= window
 
     def plain(qkv):
         q, k, v = (x.repeat_interleave(heads[0] // x.shape[1], 1) for x in qkv.split(heads, 1))
@@ -117,7 +119,7 @@ def check_attention(backend, lengths, prefixes, device="cpu", dtype=torch.float3
 
     def ours(qkv):
         segments = Segments.build(lengths, prefixes, torch.device(device))
-        return packed_attention(*qkv.split(heads, 1), segments, scale=0.2, backend=backend)
+        return packed_attention(*qkv.split(heads, 1), segments, scale=0.2, backend=backend, window=window)
 
     assert_same_function(ours, plain, normal(sum(lengths), sum(heads), 64, device=device, dtype=dtype))
 
@@ -134,6 +136,39 @@ def check_rotate(backend, device="cpu", dtype=torch.float32):
             return torch.cat([turned.real, turned.imag], -1)
 
         assert_same_function(ours, plain, normal(7, heads + 1, width + 8, device=device, dtype=dtype))
+
+
+def check_partial_rotation(backend, device="cpu", dtype=torch.float32):
+    angles = normal(7, 8, device=device) * 3
+
+    def plain(x):
+        turned = torch.complex(x[..., :8], x[..., 8:16]) * (1j * angles[:, None].double()).exp()
+        return torch.cat([turned.real, turned.imag, x[..., 16:]], -1)
+
+    x = normal(7, 3, 64, device=device, dtype=dtype)
+    assert_same_function(lambda x: rotate(x, angles.cos(), angles.sin(), backend=backend), plain, x)
+
+
+def check_geglu(backend, device="cpu", dtype=torch.float32):
+    def plain(x):
+        gate, up = x.chunk(2, -1)
+        return gate / 2 * (1 + ((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3)).tanh()) * up
+
+    for shape in (3, 10), (5, 1, 2200):
+        assert_same_function(lambda x: geglu(x, backend=backend), plain, normal(*shape, device=device, dtype=dtype) * 3)
+
+
+def check_zero_centered_norm(backend, device="cpu", dtype=torch.float32):
+    def ours(x, weight):
+        return rms_norm(x[..., 8:], weight, 0.01, backend=backend, zero_centered=True)
+
+    def plain(x, weight):
+        return x[..., 8:] * (x[..., 8:].square().mean(-1, keepdim=True) + 0.01).rsqrt() * (1 + weight)
+
+    for *leading, width in (70, 1, 3, 16), (70, 1, 576), (2, 5120):
+        x = normal(*leading, width + 8, device=device, dtype=dtype) + 0.5
+        output, *_ = assert_same_function(ours, plain, x, normal(width, device=device, dtype=dtype))
+        assert output.dtype == dtype
 
 
 def check_swiglu(backend, device="cpu", dtype=torch.float32):
@@ -159,6 +194,9 @@ def check_rms_norm(backend, device="cpu", dtype=torch.float32):
         x[0] = 0  # only eps keeps this row finite
         output, *_ = assert_same_function(ours, plain, x, normal(width, device=device, dtype=dtype))
         assert output.dtype == dtype
+
+
+ELEMENTWISE = check_rotate, check_partial_rotation, check_swiglu, check_geglu, check_rms_norm, check_zero_centered_norm
 
 
 def step_logits(device="cpu", dtype=torch.float32):

@@ -43,7 +43,11 @@ def main():
     for temperature in None, 0.1, 0.0:
         min_form.weighted_scores(wide.view(2, -1, 2), wide[:, :4096].bool(), temperature)
     elementwise.rotate(wide.view(2, 64, 128), torch.zeros(2, 64), torch.zeros(2, 64), 1.0)
-    elementwise.swiglu_backward(wide, elementwise.swiglu(wide))
+    for gelu in False, True:
+        elementwise.glu_backward(wide, gelu, elementwise.glu(wide, gelu))
+    for width in 256, 5376:
+        x, gain = wide[:, :width], torch.zeros(width)
+        elementwise.rms_norm_backward(x, gain, 1e-6, elementwise.rms_norm(x, gain, 1e-6))
 
 
 if __name__ == "__main__":

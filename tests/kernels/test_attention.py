@@ -16,6 +16,18 @@ def test_a_pack_equals_dense_masked_attention(backend, pack, dtype):
     cases.check_attention(backend, *cases.PACKS[pack], dtype=dtype)
 
 
+@pytest.mark.parametrize("window", [1, 16, 150, 319])
+@pytest.mark.parametrize("backend", ["torch", "cpu"])
+def test_a_sliding_window_reaches_into_shared_prefixes_and_no_further(backend, window):
+    lengths, prefixes = [10, 30, 280, 5, 40], [(0, 0), (0, 10), (10, 30), (10, 30), (0, 0)]
+    cases.check_attention(backend, lengths, prefixes, heads=(2, 1, 1), window=window)
+
+
+def test_the_work_under_a_window_does_not_grow_with_the_square_of_the_length():
+    plan = plan_blocks(Segments.build([4096], [(0, 0)], CPU), 1, 1, torch.float32, 64)
+    assert sum(len(bucket.key_tokens) for bucket in plan.buckets) <= 4096 // 128 * (128 + 64)
+
+
 @pytest.mark.parametrize("heads", [(2, 2, 2), (2, 1, 1)])
 def test_long_segments_recompute_their_probabilities(heads):
     cases.check_attention("cpu", [300, 400, 20], [(0, 0), (0, 300), (0, 300)], heads=heads)
@@ -30,7 +42,7 @@ def test_blocks_of_one_size_share_a_product_until_it_outgrows_the_cache():
 
 @pytest.mark.parametrize("pack", [*cases.PACKS.values(), ([512], [(0, 0)])])
 def test_the_padded_layout_for_cudnn_changes_nothing(pack, monkeypatch):
-    monkeypatch.setattr(cases, "packed_attention", lambda *args, scale, backend: attention._square(*args, scale))
+    monkeypatch.setattr(cases, "packed_attention", lambda *args, scale, **_: attention._square(*args, scale))
     cases.check_attention("cudnn", *pack, heads=(2, 1, 1))
 
 

@@ -6,10 +6,17 @@ from tests.kernels import cases
 
 
 @cases.DTYPES
-@pytest.mark.parametrize("check", [cases.check_rotate, cases.check_swiglu, cases.check_rms_norm])
+@pytest.mark.parametrize("check", cases.ELEMENTWISE)
 @pytest.mark.parametrize("backend", ["torch", "cpu"])
 def test_values_and_gradients_equal_the_formula(backend, check, dtype):
     check(backend, dtype=dtype)
+
+
+@pytest.mark.parametrize("backend", ["torch", "cpu"])
+def test_a_small_zero_centered_weight_is_not_rounded_away(backend):
+    x, weight = cases.normal(64, 64, dtype=torch.bfloat16), torch.full((64,), 0.003, dtype=torch.bfloat16)
+    scaled, plain = (rms_norm(x, w, 1e-6, backend=backend, zero_centered=True) for w in (weight, weight * 0))
+    assert float(scaled.float().norm() / plain.float().norm()) == pytest.approx(1.003, abs=5e-4)
 
 
 def test_only_inputs_are_saved_for_the_backward_pass():

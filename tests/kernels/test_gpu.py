@@ -33,6 +33,11 @@ def test_flash_attention(pack, heads):
     cases.check_attention("flash", *cases.PACKS[pack], CUDA, torch.bfloat16, heads)
 
 
+@pytest.mark.parametrize("window", [1, 150])
+def test_flash_attention_with_a_sliding_window(window):
+    cases.check_attention("flash", [30, 280, 5], [(0, 0), (0, 30), (0, 30)], CUDA, torch.bfloat16, window=window)
+
+
 @pytest.mark.parametrize("pack", [([8192], [(0, 0)]), ([100, 5900, 5800], [(0, 0), (0, 100), (0, 100)])])
 def test_cudnn_attention(pack):
     assert attention._cudnn_pays(attention.Segments.build(*pack, CUDA))
@@ -41,9 +46,8 @@ def test_cudnn_attention(pack):
 
 @cases.DTYPES
 def test_elementwise(dtype):
-    cases.check_rotate("triton", CUDA, dtype)
-    cases.check_swiglu("triton", CUDA, dtype)
-    cases.check_rms_norm("triton", CUDA, dtype)
+    for check in cases.ELEMENTWISE:
+        check("triton", CUDA, dtype)
 
 
 @cases.DTYPES
@@ -67,7 +71,7 @@ def test_a_new_token_count_compiles_nothing(monkeypatch):
 
     def layer(x, weight):
         angles = torch.zeros(len(x), 8, device=CUDA)
-        x = rotate(rms_norm(x, weight[0], 1e-6, backend="triton"), angles, angles, backend="triton")
+        x = rotate(rms_norm(x, weight[0], 1e-6, backend="triton", zero_centered=True), angles, angles, backend="triton")
         options = {"vocab_size": 64, "temperature": 1.0, "group": None, "backend": "triton", "entropy": "value"}
         return token_log_probs(swiglu(x.flatten(1), backend="triton"), weight, angles[:, 0].long(), **options)[0]
 

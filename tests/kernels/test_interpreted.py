@@ -44,7 +44,7 @@ def test_log_probs_over_two_ranks(tmp_path):
 
 
 @cases.DTYPES
-@pytest.mark.parametrize("check", [cases.check_rotate, cases.check_swiglu, cases.check_step_scores])
+@pytest.mark.parametrize("check", [*cases.ELEMENTWISE, cases.check_step_scores])
 def test_kernel(check, dtype):
     check("triton", dtype=dtype)
 
@@ -61,5 +61,5 @@ def test_every_kernel_compiles_for_hopper_without_spills(tmp_path):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     reports = result.stdout.splitlines()
-    assert len({report.split()[0] for report in reports}) == 5
+    assert len({report.split()[0] for report in reports}) == 6
     assert [report for report in reports if ", 0 bytes spill stores, 0 bytes spill loads" not in report] == []

@@ -33,7 +33,7 @@ def test_sound_kernels_pass_and_leave_the_random_state_alone(dtype):
     [
         ("attention._probabilities", lambda q, k, _, scale: (q @ k.mT * scale).softmax(-1), "attention"),
         ("softmax.differentiate", lambda logits, *_: logits.zero_(), "log_probs"),
-        ("elementwise.swiglu_backward", lambda x, grad: x * torch.nan, "elementwise"),
+        ("elementwise.glu_backward", lambda x, *_: x * torch.nan, "elementwise"),
     ],
 )
 def test_a_wrong_value_or_gradient_names_the_switch(target, fault, key, dtype, monkeypatch):

@@ -33,9 +33,11 @@ def _probabilities(queries: Tensor, keys: Tensor, bucket: Bucket, scale: float) 
 
 class BlockedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, keep: bool) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None, keep: bool
+    ) -> Tensor:
         group, size = q.shape[1] // k.shape[1], q.shape[2]
-        plan = plan_blocks(segments, k.shape[1], group, q.dtype)
+        plan = plan_blocks(segments, k.shape[1], group, q.dtype, window)
         rows, kv = q.reshape(-1, group, size), torch.cat([k.transpose(0, 1), v.transpose(0, 1)])
         mixed, kept = q.new_empty(plan.rows, group, size), []
         for bucket in plan.buckets:
@@ -65,4 +67,5 @@ class BlockedAttention(torch.autograd.Function):
             torch.bmm(probabilities.mT, upstream, out=grad_visible[1])
             grad_kv.index_add_(1, bucket.key_tokens, grad_visible.view(len(kv), -1, size).float())
         grad_k, grad_v = grad_kv.to(kv.dtype).transpose(0, 1).chunk(2, 1)
-        return grad_queries.index_select(0, plan.result_of_row).view(grad.shape), grad_k, grad_v, None, None, None
+        grad_q = grad_queries.index_select(0, plan.result_of_row).view(grad.shape)
+        return grad_q, grad_k, grad_v, None, None, None, None

@@ -22,7 +22,7 @@ class _Block(NamedTuple):
     start: int
     length: int
     keys: Tensor
-    """The tokens that its last query sees, ending with its own."""
+    """The tokens that any of its queries sees, ending with its own."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Bucket:
     query_rows: Tensor  # [kv_heads * blocks * queries]
     spare_rows: Tensor  # places in `query_rows`
     key_tokens: Tensor  # [blocks * keys]
-    mask: Tensor  # [blocks, queries * group, the last few keys], to be added to the scores
+    mask: Tensor  # [blocks, queries * group, the last few keys or with a window all], added to the scores
     results: slice  # its rows among those of all buckets
 
 
@@ -44,20 +44,21 @@ class Plan:
     result_of_row: Tensor  # [T * kv_heads]
 
 
-@lru_cache(maxsize=1)  # every layer asks for the same one
-def plan_blocks(segments: Segments, kv_heads: int, group: int, dtype: torch.dtype) -> Plan:
+@lru_cache(maxsize=2)  # every layer asks for the same one, with or without the window
+def plan_blocks(segments: Segments, kv_heads: int, group: int, dtype: torch.dtype, window: int | None = None) -> Plan:
     by_size = defaultdict(list)
     for visible, (*_, own) in zip(segments.visible_tokens, segments.spans, strict=True):
         for start in range(own.start, own.stop, CPU_BLOCK_TOKENS):
             stop = min(start + CPU_BLOCK_TOKENS, own.stop)
-            block = _Block(start, stop - start, visible[: len(visible) - (own.stop - stop)])
+            seen = visible[: len(visible) - (own.stop - stop)]
+            block = _Block(start, stop - start, seen if window is None else seen[-(stop - start + window - 1) :])
             by_size[round_up(block.length, _MULTIPLE), round_up(len(block.keys), _MULTIPLE)].append(block)
 
     buckets, rows = [], 0
     for (queries, keys), blocks in by_size.items():
         most = max(_BUCKET_SCORES // (kv_heads * group * queries * keys), 1)
         for first in range(0, len(blocks), most):
-            buckets.append(_bucket(blocks[first : first + most], queries, keys, rows, kv_heads, group, dtype))
+            buckets.append(_bucket(blocks[first : first + most], queries, keys, rows, kv_heads, group, dtype, window))
             rows = buckets[-1].results.stop
     # A spare row follows the row that it repeats.
     every = torch.cat([bucket.query_rows for bucket in buckets])
@@ -66,13 +67,24 @@ def plan_blocks(segments: Segments, kv_heads: int, group: int, dtype: torch.dtyp
 
 
 def _bucket(
-    blocks: list[_Block], queries: int, keys: int, first_row: int, kv_heads: int, group: int, dtype: torch.dtype
+    blocks: list[_Block],
+    queries: int,
+    keys: int,
+    first_row: int,
+    kv_heads: int,
+    group: int,
+    dtype: torch.dtype,
+    window: int | None,
 ) -> Bucket:
     starts, lengths, seen = torch.tensor([(b.start, b.length, len(b.keys)) for b in blocks]).T[..., None]
     places = torch.arange(queries).minimum(lengths - 1)  # [blocks, queries]
     rows = (starts + places) * kv_heads + torch.arange(kv_heads)[:, None, None]
-    last_visible = seen - lengths + places
-    unseen = torch.arange(int(last_visible.min()), keys) > last_visible.repeat_interleave(group, 1)[..., None]
+    last_visible = (seen - lengths + places).repeat_interleave(group, 1)[..., None]
+    if window is None:
+        unseen = torch.arange(int(last_visible.min()), keys) > last_visible
+    else:
+        distance = last_visible - torch.arange(keys)
+        unseen = (distance < 0) | (distance >= window)
     return Bucket(
         matrices=kv_heads * len(blocks),
         query_rows=rows.flatten(),

@@ -1,4 +1,4 @@
-"""RoPE, SwiGLU and RMSNorm with hand-written backward passes: fewer trips through memory, and no saved copies."""
+"""RoPE, gated activations and RMSNorm with their own backward passes: fewer trips through memory, no saved copies."""
 
 import torch
 import torch.nn.functional as F
@@ -16,16 +16,20 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
     return out.mul_(cos).addcmul_(swapped, sin, value=sign).to(x.dtype)
 
 
-def swiglu(x: Tensor) -> Tensor:
+def glu(x: Tensor, gelu: bool) -> Tensor:
     gate, up = x.chunk(2, -1)
-    return F.silu(gate).mul_(up)
+    return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)).mul_(up)
 
 
-def swiglu_backward(x: Tensor, grad: Tensor) -> Tensor:
-    grad_x = x.new_empty(x.shape)
+def glu_backward(x: Tensor, gelu: bool, grad: Tensor) -> Tensor:
+    grad_x, aten = x.new_empty(x.shape), torch.ops.aten
     (gate, up), (grad_gate, grad_up) = x.chunk(2, -1), grad_x.chunk(2, -1)
-    torch.ops.aten.silu.out(gate, out=grad_up).mul_(grad)
-    torch.ops.aten.silu_backward.grad_input(torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate)
+    if gelu:
+        torch.mul(F.gelu(gate, approximate="tanh"), grad, out=grad_up)
+        grad_gate.copy_(aten.gelu_backward(grad * up, gate, approximate="tanh"))
+    else:
+        aten.silu.out(gate, out=grad_up).mul_(grad)
+        aten.silu_backward.grad_input(torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate)
     return grad_x
 
 
