@@ -11,9 +11,9 @@ from pydantic.fields import FieldInfo
 
 from prime_megatron.config.keys import by_dotted_key, config_keys, usage_of
 from prime_megatron.config.loading import IMPLIED_DEFAULTS, presets, recipe_defaults
-from prime_megatron.config.sources import SOURCES
 from prime_megatron.recipes import RECIPES
 from prime_megatron.settings.credit import CreditConfig
+from prime_megatron.settings.optimizer import OptimizerConfig
 from prime_megatron.settings.section import Section
 from prime_megatron.settings.usage import FIXED
 
@@ -32,66 +32,83 @@ data: {train_files: [problems.jsonl]}
 
 Overrides follow it on the command line, with YAML values: `actor.lr=2e-6 'data.val_files=[a.jsonl, b.jsonl]'`. Later
 sources win: the defaults below, the algorithm's defaults, the extended files, the file itself, the overrides. Sections
-merge key by key, and a list is replaced whole. An unknown key is an error that suggests the nearest one. A run writes
-the result to `config.yaml` in its folder. A resumed run cannot change a key that is marked †; a branch can.
+merge key by key, and a list is replaced whole.
+
+Each key is followed by its default and, unless that shows them, the values that it takes. A resumed run cannot change a
+key that is marked †, but a branch can.
 """
 _KINDS = {bool: "bool", int: "int", float: "number", str: "text", Path: "path", type(None): "null", dict: "mapping"}
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
 def reference() -> str:
+    """Return the whole page."""
     return "\n".join([INTRODUCTION, *_presets(), *_algorithms(), *_sections()])
 
 
 def _presets() -> Iterator[str]:
-    yield from _heading("Presets", "name", "what it runs")
+    yield "## Presets\n"
     for name, path in presets().items():
         lines = path.read_text(encoding="utf-8").splitlines()
         comment = " ".join(line.removeprefix("# ") for line in lines if line.startswith("#"))
-        yield _row(f"`{name}`", comment.partition(". ")[0].removesuffix("."))
+        yield f"- `{name}`: {comment.partition('. ')[0].removesuffix('.')}."
     yield ""
 
 
 def _algorithms() -> Iterator[str]:
-    yield from _heading("Keys that change other defaults", "setting", "defaults that differ from the tables below")
+    yield "## Keys that change other defaults\n"
     fields = dict(config_keys())
     recipes = {("algorithm.name", name): dict(by_dotted_key(recipe_defaults(name))) for name in RECIPES}
     for (cause, name), values in (recipes | IMPLIED_DEFAULTS).items():
         changed = [
-            f"`{key}: {_yaml(value)}`"
+            f"`{key}={_yaml(value)}`"
             for key, value in values.items()
             if key not in fields or value != fields[key].default
         ]
-        yield _row(f"`{cause}: {name}`", ", ".join(changed) or "none")
+        if changed:
+            yield f"- `{cause}={name}` sets {', '.join(changed)}."
     yield ""
 
 
 def _sections() -> Iterator[str]:
     for section, fields in groupby(config_keys(), lambda item: item[0].partition(".")[0]):
-        yield from _heading(f"`{section}`", "key", "default", "values", "meaning")
+        yield f"## `{section}`\n"
         if section == "credit":
             yield from _credit()
             continue
+        shared = []
         for key, field in fields:
-            yield _key_row(key.partition(".")[2], field, FIXED in usage_of(key).on_change)
+            name = key.partition(".")[2]
+            if section != "actor" and _is_optimizer_key(name, field):
+                shared.append(f"`{name}`")
+            else:
+                yield _entry(name, field, FIXED in usage_of(key).on_change)
+        if shared:
+            yield f"- {', '.join(shared)}: as in [`actor`](#actor)."
         yield ""
+
+
+def _is_optimizer_key(name: str, field: FieldInfo) -> bool:
+    """Tell whether a key is one of every optimizer's, with the usual default and meaning."""
+    usual = OptimizerConfig.model_fields.get(name)
+    return usual is not None and (usual.default, usual.description) == (field.default, field.description)
 
 
 def _credit() -> Iterator[str]:
     for key, field in config_keys(CreditConfig, "NAME."):
-        yield _key_row(key, field, is_fixed=True)
-    yield ""
-    yield "Any other key of an entry goes to its source, and `credit.NAME=null` drops an inherited entry."
-    yield from ("These are the options of [the built-in sources](credit.md).", "")
-    for name, source in SOURCES.items():
-        yield f"- `{name}`: {', '.join(f'`{option}`' for option in getattr(source, 'OPTIONS', ()))}"
-    yield ""
+        yield _entry(key, field, is_fixed=True)
+    yield "\nAny other key of an entry goes to [its source](credit.md), and `credit.NAME=null` drops an inherited entry.\n"
 
 
-def _key_row(name: str, field: FieldInfo, is_fixed: bool) -> str:
+def _entry(name: str, field: FieldInfo, is_fixed: bool) -> str:
     default = "required" if field.is_required() else f"`{_yaml(field.get_default(call_default_factory=True))}`"
-    meaning = f"{field.description or ''} †" if is_fixed else field.description or ""
-    return _row(f"`{name}`", default, _values(field.annotation, field.metadata), meaning)
+    values = _values(field.annotation, field.metadata)
+    if field.default is None:
+        values = values.removesuffix(", null")
+    elif values in _KINDS.values() and not field.is_required():
+        values = ""
+    meaning = " ".join((field.description or "").split())
+    return f"- `{name}`{'†' if is_fixed else ''} ({'; '.join(filter(None, (default, values)))}): {meaning}"
 
 
 def _values(annotation: Any, constraints: list[Any]) -> str:
@@ -110,27 +127,21 @@ def _values(annotation: Any, constraints: list[Any]) -> str:
     for each in constraints if annotation is str else []:
         if (names := getattr(getattr(each, "func", None), "keywords", {}).get("built_in")) is not None:
             return ", ".join(f"`{name}`" for name in (*names, "file.py:name"))
-    bounds = [
-        f"{sign} {limit}"
+    bounds = {
+        sign: limit
         for constraint in (constraints if annotation in (int, float) else [])
         for name, sign in _BOUNDS.items()
         if (limit := getattr(constraint, name, None)) is not None
-    ]
-    return f"{_KINDS[origin or annotation]} {' and '.join(bounds)}".strip()
+    }
+    if bounds.keys() == {"≥", "≤"}:
+        return f"{bounds['≥']} to {bounds['≤']}"
+    return " and ".join(f"{sign}{limit}" for sign, limit in bounds.items()) or _KINDS[origin or annotation]
 
 
 def _yaml(value: Any) -> str:
     if isinstance(value, float) and "." not in repr(value):
         return repr(value).replace("e", ".0e")  # as every YAML reader takes it
     return value if isinstance(value, str) and value.replace("-", "_").isidentifier() else json.dumps(value)
-
-
-def _heading(title: str, *columns: str) -> Iterator[str]:
-    yield from (f"## {title}", "", _row(*columns), _row(*["---"] * len(columns)))
-
-
-def _row(*cells: str) -> str:
-    return "| " + " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in cells) + " |"
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import yaml
@@ -10,14 +11,16 @@ from prime_megatron.settings.credit import CreditConfig
 PAGE = Path(__file__).parents[2] / "docs" / "config.md"
 
 
-def rows():
-    """The cells of each key's row, by its dotted name."""
+def entries():
+    """Each key's default, values and meaning, by its dotted name."""
     found = {}
-    for section in reference().split("\n## `")[1:]:
-        name, _, table = section.partition("`")
-        for line in table.strip().partition("\n\n")[0].splitlines()[2:]:
-            key, *cells = line.strip("| ").split(" | ")
-            found[f"{name}.{key.strip('`')}"] = cells
+    sections = dict(re.findall(r"(?s)## `(\w+)`\n\n(.*?)\n(?:\n|$)", reference()))
+    for name, text in sections.items():
+        for key, *parts in re.findall(r"(?m)^- `([\w.]+)`†? \((required|`.*?`)(?:; (.*?))?\): (.*)", text):
+            found[f"{name}.{key}"] = parts
+    for name, text in sections.items():
+        for keys in re.findall(r"(?m)^- (.*): as in \[`actor`\]", text):
+            found |= {f"{name}.{key}": found[f"actor.{key}"] for key in re.findall(r"\w+", keys)}
     return found
 
 
@@ -27,7 +30,7 @@ def test_the_page_is_current():
 
 
 def test_every_key_has_a_meaning_and_a_default_that_reads_back():
-    found = rows()
+    found = entries()
     fields = dict(config_keys()) | dict(config_keys(CreditConfig, "credit.NAME."))
     del fields["credit"]
     assert found.keys() == fields.keys()
@@ -39,11 +42,11 @@ def test_every_key_has_a_meaning_and_a_default_that_reads_back():
 
 
 def test_values_show_choices_and_bounds():
-    found = rows()
-    assert found["rollout.top_p"][1] == "number > 0 and ≤ 1"
-    assert found["reward_model.credit_assignment"][1] == "number > 0, `strict min-form`, `sum`, `gamma-decay`"
+    found = entries()
+    assert found["rollout.top_p"][1] == ">0 and ≤1"
+    assert found["reward_model.credit_assignment"][1] == ">0, `strict min-form`, `sum`, `gamma-decay`"
     assert found["actor.loss"][1] == "`vanilla`, `gspo`, `cispo`, `file.py:name`"
-    assert found["cluster.cpus_per_gpu"][1] == "int ≥ 1 and ≤ 1024, null"
+    assert found["cluster.cpus_per_gpu"][1] == "1 to 1024"
 
 
 def test_the_example_loads(tmp_path):
