@@ -97,7 +97,9 @@ def _is_optimizer_key(name: str, field: FieldInfo) -> bool:
 def _credit() -> Iterator[str]:
     for key, field in config_keys(CreditConfig, "NAME."):
         yield _entry(key, field, is_fixed=True)
-    yield "\nAny other key of an entry goes to [its source](credit.md), and `credit.NAME=null` drops an inherited entry.\n"
+    yield ""
+    yield "Any other key of an entry goes to [its source](credit.md), and `credit.NAME=null` drops an inherited entry."
+    yield ""
 
 
 def _entry(name: str, field: FieldInfo, is_fixed: bool) -> str:
