@@ -16,6 +16,7 @@ from prime_megatron.backend.experts import complete_expert_layer, expert_mlp
 from prime_megatron.backend.layers import LayerConfig, local_block
 from prime_megatron.backend.mesh import Mesh
 from prime_megatron.distributed.heartbeat import Heartbeat
+from prime_megatron.errors import UserError
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.tensors import Head
@@ -48,6 +49,8 @@ class Trunk(GPTModel):
 
 
 def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, trainable: bool) -> Trunk:
+    if not architecture.is_plain and architecture.context_length == architecture.max_positions:
+        raise UserError(f"the trainer cannot build a {architecture.family} model yet")
     mesh = runtime.mesh
     stages = architecture.layers_per_stage(mesh.groups.pp.size())
     fused = runtime.kernels.layers == "transformer_engine"

@@ -13,17 +13,19 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from prime_megatron.errors import UserError
-from prime_megatron.models.architecture import Architecture, read_model_config
+from prime_megatron.models.architecture import Architecture, changed_config, family_name, read_model_config
 from prime_megatron.models.families import FAMILIES
 from prime_megatron.models.hub import SMALL_FILES, adapter_folders, check_weight_files, weight_files
 from prime_megatron.models.peft import with_adapter
-from prime_megatron.models.stored import WHOLE, Block, StoredTensor, open_tensors, unstack_experts
+from prime_megatron.models.published import published_form
+from prime_megatron.models.stored import WHOLE, Block, StoredTensor, open_tensors, text_only_name, unstack_experts
 from prime_megatron.models.tensors import EMBEDDING, LM_HEAD, Head, TensorSpec, tensor_specs
 from prime_megatron.support.files import replacing, sync
 
 MAX_FILE_BYTES = 2 * 10**9
 """The size of an export's files, and so the host memory that writing one takes."""
-
+UNTRAINED_FILE = "untrained.safetensors"
+"""Beside a checkpoint's small files: the model's `untrained_tensors`, which an export needs."""
 
 # A language model; a step PRM; or either, as the start of a step PRM.
 ModelUse = Literal["language", "prm", "new_prm"]
@@ -112,11 +114,12 @@ class WeightReader:
     def _check(self) -> None:
         for spec in self.specs:
             if spec.name not in self and spec.name not in ("score.bias", "score.weight"):  # those start at 0
-                raise UserError(f"the weights in {self._folder} lack {spec.name}")
+                raise UserError(f"the weights in {self._folder} lack {self.architecture.stored_name(spec.name)}")
             if spec.name in self and (shape := self._tensors[spec.name].shape) != spec.shape:
                 raise UserError(f"{spec.name} in {self._folder} has the shape {shape}, not {spec.shape}")
         known = {spec.name for spec in self.specs} | {LM_HEAD}
-        if unknown := [name for name in self._tensors if name not in known and "rotary_emb" not in name]:
+        used = [name for name in self._tensors if not name.startswith(FAMILIES[self.architecture.family].untrained)]
+        if unknown := [name for name in used if name not in known and "rotary_emb" not in name]:
             raise UserError(f"the weights in {self._folder} hold {unknown[0]}, which this model would not use")
 
     def read(self, name: str, block: Block) -> Tensor:
@@ -124,11 +127,12 @@ class WeightReader:
 
 
 def _model_tensors(folder: Path, architecture: Architecture, dtype: torch.dtype) -> dict[str, StoredTensor]:
-    tensors = open_tensors(weight_files(folder))
-    if experts := FAMILIES[architecture.family].experts:
-        tensors = unstack_experts(tensors, experts)
+    family = FAMILIES[architecture.family]
+    tensors = {text_only_name(name, family): tensor for name, tensor in open_tensors(weight_files(folder)).items()}
+    if family.experts:
+        tensors = unstack_experts(tensors, family.experts)
     for adapter in adapter_folders(folder):
-        tensors = with_adapter(tensors, adapter, architecture.tied_embeddings, dtype)
+        tensors = with_adapter(tensors, adapter, architecture, dtype)
     return tensors
 
 
@@ -137,6 +141,24 @@ def score_head(folder: Path) -> str | None:
     check_weight_files(folder)
     tensors = _model_tensors(folder, Architecture.from_folder(folder), torch.float32)
     return next((name for name in _SCORE_HEADS if name in tensors), None)
+
+
+def untrained_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Return what a model's files, or a checkpoint's small files, hold besides the text model, as a vision tower."""
+    architecture = Architecture.from_folder(folder)
+    if not (prefixes := FAMILIES[architecture.family].untrained):
+        return {}
+    if (folder / UNTRAINED_FILE).is_file():
+        return open_tensors([folder / UNTRAINED_FILE])
+    check_weight_files(folder)
+    tensors = _model_tensors(folder, architecture, torch.float32)
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(prefixes)}
+
+
+def copy_untrained_tensors(source: Path, target: Path) -> None:
+    """Put the model's `untrained_tensors` beside a checkpoint's small files, if its family can have any."""
+    if FAMILIES[family_name(read_model_config(source))].untrained:
+        _save({name: tensor.read(WHOLE) for name, tensor in untrained_tensors(source).items()}, target / UNTRAINED_FILE)
 
 
 def dtype_name(dtype: torch.dtype | str) -> str:
@@ -154,12 +176,15 @@ def copy_small_files(source: Path, target: Path, head: Head, dtype: torch.dtype,
     config = read_model_config(source)
     config.pop(REFERENCE_KEY, None)  # true of the source's weights only
     config |= changes
+    # A vision checkpoint has these two for its text model as well.
+    tie = {key: value for key, value in changes.items() if key == "tie_word_embeddings"}
+    config = changed_config(config, tie | {"dtype": dtype_name(dtype)}, without="torch_dtype")
     config.pop("torch_dtype", None)
     config["dtype"] = dtype_name(dtype)
     if head == "classifier":
         for key in ("auto_map", "num_labels"):  # the source's may describe another head
             config.pop(key, None)
-        config["architectures"] = [f"{FAMILIES[config['model_type']].class_prefix}ForTokenClassification"]
+        config["architectures"] = [f"{FAMILIES[family_name(config)].class_prefix}ForTokenClassification"]
         config |= {"id2label": {"0": "wrong", "1": "correct"}, "label2id": {"wrong": 0, "correct": 1}}
         config |= {"token_classification_bias": True, "classifier_dropout": 0.0}
     (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
@@ -173,27 +198,42 @@ def write_model(
     tensors: Iterator[tuple[str, Tensor]],
     dtype: torch.dtype,
     config_changes: Mapping[str, Any] | None = None,
+    untrained: Mapping[str, StoredTensor] | None = None,
 ) -> None:
-    """Write `tensors`, which follow `specs`, beside the source's small files. The folder appears only when whole."""
-    files: list[list[TensorSpec]] = [[]]
-    for spec in specs:
-        if files[-1] and sum(each.size for each in [*files[-1], spec]) * dtype.itemsize > MAX_FILE_BYTES:
-            files.append([])
-        files[-1].append(spec)
-    names = [f"model-{number:05}-of-{len(files):05}.safetensors" for number in range(1, len(files) + 1)]
+    """Write `tensors`, which follow `specs`, beside the source's small files. The folder appears only when whole.
+
+    They take the form of the family's published files, and are joined by `untrained`, by default the source's own.
+    """
+    specs, tensors = published_form(Architecture.from_folder(source), specs, tensors)
+    untrained = untrained_tensors(source) if untrained is None else untrained
+    files = _fill_files(specs, dtype)
+    kept = _fill_files([TensorSpec(name, tensor.shape, None, 0) for name, tensor in untrained.items()], dtype)
+    count = len(files) + len(kept)
+    names = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
     with replacing(target) as partial:
         copy_small_files(source, partial, head, dtype, config_changes or {})
-        if len(files) == 1:
+        if count == 1:
             names = ["model.safetensors"]
-        else:
-            index = {
-                "metadata": {"total_size": sum(spec.size for spec in specs) * dtype.itemsize},
-                "weight_map": {spec.name: name for name, held in zip(names, files, strict=True) for spec in held},
-            }
-            (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        for name, held in zip(names, files, strict=True):
+        total_size = sum(spec.size for spec in specs) * dtype.itemsize
+        for name, held in zip(names, files, strict=False):
             write_safetensors(partial / name, held, tensors, dtype)
             sync(partial / name)
+        for name, held in zip(names[len(files) :], kept, strict=True):
+            total_size += _save({spec.name: untrained[spec.name].read(WHOLE) for spec in held}, partial / name)
+            sync(partial / name)
+        if count > 1:
+            places = {spec.name: name for name, held in zip(names, files + kept, strict=True) for spec in held}
+            index = {"metadata": {"total_size": total_size}, "weight_map": places}
+            (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _fill_files(specs: list[TensorSpec], dtype: torch.dtype) -> list[list[TensorSpec]]:
+    files: list[list[TensorSpec]] = []
+    for spec in specs:
+        if not files or sum(each.size for each in [*files[-1], spec]) * dtype.itemsize > MAX_FILE_BYTES:
+            files.append([])
+        files[-1].append(spec)
+    return files
 
 
 def write_safetensors(
@@ -204,10 +244,16 @@ def write_safetensors(
     for spec, (name, tensor) in zip(specs, tensors, strict=False):
         assert (name, tuple(tensor.shape)) == (spec.name, spec.shape)
         held[name] = tensor.to("cpu", dtype, copy=True).contiguous()
+    _save(held, path)
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> int:
+    """Write a safetensors file, and return the bytes of its tensors."""
     path.touch()
     usual_mode = path.stat().st_mode  # the library makes a file that only its owner can read
     try:
-        save_file(held, path, {"format": "pt"})
+        save_file(tensors, path, {"format": "pt"})
     except SafetensorError as error:  # such as for a full disk
         raise OSError(str(error)) from error
     path.chmod(usual_mode)
+    return sum(tensor.nbytes for tensor in tensors.values())

@@ -15,6 +15,7 @@ from prime_megatron.models.links import linked_folder
 
 SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"]
 SMALL_FILES += ["vocab.json", "merges.txt", "chat_template.*", "additional_chat_templates/*"]
+SMALL_FILES += ["*processor_config.json"]  # without which a vision checkpoint does not load in vLLM
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_CONFIG = "base_config.json"
 """The file in which an adapter that a run wrote keeps its base's config.json, with the run's overrides."""
@@ -188,7 +189,8 @@ def fingerprint(folder: Path) -> str:
                 file.seek(offset)
                 digest.update(file.read(4096))
     architecture = Architecture.from_folder(folder)
-    digest.update(f"{architecture.heads} {architecture.norm_eps:.6g} {architecture.rope_frequencies[-1]:.6g}".encode())
+    slowest = " ".join(f"{rope.frequencies[-1]:.6g}" for rope in architecture.ropes)
+    digest.update(f"{architecture.heads} {architecture.norm_eps:.6g} {slowest}".encode())
     return digest.hexdigest()[:16]
 
 

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from prime_megatron.errors import UserError
+from prime_megatron.models.architecture import Architecture
+from prime_megatron.models.families import FAMILIES
 from prime_megatron.models.hub import ADAPTER_CONFIG, adapter_weights, read_adapter_config
 from prime_megatron.models.rounding import column_noise, round_stochastically, row_noise
-from prime_megatron.models.stored import WHOLE, Block, StoredTensor, open_tensors
+from prime_megatron.models.stored import WHOLE, Block, StoredTensor, open_tensors, text_only_name
 from prime_megatron.models.tensors import EMBEDDING, LM_HEAD
 
 PEFT_PREFIX = "base_model.model."
@@ -25,14 +27,16 @@ _FACTOR = re.compile(r"(.+)\.lora_(?:A\.weight|embedding_A)")
 
 
 def with_adapter(
-    base: dict[str, StoredTensor], folder: Path, tied: bool, dtype: torch.dtype
+    base: dict[str, StoredTensor], folder: Path, model: Architecture, dtype: torch.dtype
 ) -> dict[str, StoredTensor]:
     """Apply the adapter in `folder` to the tensors of its base. Merged ones are read in `dtype`."""
     config, path = read_adapter_config(folder), adapter_weights(folder)
     _check_supported(config, folder)
-    own = {name.removeprefix(PEFT_PREFIX): tensor for name, tensor in open_tensors([path]).items()}
+    stored = {name.removeprefix(PEFT_PREFIX): tensor for name, tensor in open_tensors([path]).items()}
+    peft_names = {text_only_name(name, FAMILIES[model.family]): name for name in stored}
+    own = {name: stored[peft_name] for name, peft_name in peft_names.items()}
     tensors = dict(base)
-    tied = tied and LM_HEAD not in base and EMBEDDING in base
+    tied = model.tied_embeddings and LM_HEAD not in base and EMBEDDING in base
     if tied and any(name.startswith(("model.embed_tokens.", "lm_head.")) for name in own):
         # An adapter on one of the two leaves the other as it is. A saved copy of the weight itself is that of both.
         shared = own.get("model.embed_tokens.base_layer.weight") or own.get("lm_head.base_layer.weight")
@@ -54,7 +58,8 @@ def with_adapter(
                 f"and the base's {tensors[name].shape}"
             )
         norms = None if on_embedding else own.pop(f"{module}.lora_magnitude_vector", None)
-        read = partial(_read_merged, name, tensors[name], a, b, norms, _scale(config, module, a.shape[0]), dtype)
+        scale = _scale(config, peft_names[keys[0]].partition(".lora_")[0], a.shape[0])
+        read = partial(_read_merged, name, tensors[name], a, b, norms, scale, dtype)
         tensors[name] = StoredTensor(tensors[name].shape, read)
     if own:
         raise UserError(f"the adapter {path} holds {next(iter(own))}, which is not supported; merge it with PEFT first")

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from prime_megatron.errors import UserError
-from prime_megatron.models.families import FAMILIES
 
 _YARN_RAMP_KEYS = ("beta_fast", "beta_slow", "truncate", "extrapolation_factor")
 _YARN_SCALE_KEYS = ("attention_factor", "attn_factor", "apply_yarn_scaling")
@@ -23,15 +22,17 @@ ROPE_TYPES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 }
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _SWITCHES = ("truncate", "apply_yarn_scaling")
-_PARTIAL_ROTATION_KEYS = ("partial_rotary_factor", "rotary_pct", "rotary_emb_fraction")
+ROTATED_SHARE = "partial_rotary_factor"
+LOCAL_THETA = "rope_local_base_freq"
+"""The key for the base of the layers with a window, in a model where those have a RoPE of their own."""
+_PARTIAL_ROTATION_KEYS = (ROTATED_SHARE, "rotary_pct", "rotary_emb_fraction")
 _UNSUPPORTED_KEYS = ("use_fope", "xdrope_section", "llama_4_scaling")
 
 
 @dataclass(frozen=True)
-class Rope:
+class ScaledRope:
     frequencies: tuple[float, ...]
     """Radians per position for each of a head's pairs."""
-    max_positions: int
     attention_factor: float = 1.0
     """YaRN multiplies queries and keys by this."""
 
@@ -51,32 +52,35 @@ def rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return rope
 
 
-def read_rope(config: Mapping[str, Any], head_size: int) -> Rope:
-    rope, positions = rope_settings(config), config["max_position_embeddings"]
-    _refuse_unsupported(rope, config, head_size)
+def read_rope(config: Mapping[str, Any], head_size: int, partial: bool = False) -> ScaledRope:
+    """Read a config's RoPE. Only a `partial` one may leave a part of each head as it is."""
+    rope = rope_settings(config)
+    _refuse_unsupported(rope, config, head_size, partial)
     _check_values(rope)
-    plain = [rope["rope_theta"] ** (-pair / head_size) for pair in range(0, head_size, 2)]
+    size = _rotated_size(rope, config, head_size) if partial else head_size
+    plain = [rope["rope_theta"] ** (-pair / size) for pair in range(0, size, 2)]
     if (kind := rope["rope_type"]) == "default":
-        return Rope(tuple(plain), positions)
+        return ScaledRope(tuple(plain))
     factor = rope["factor"]
     if kind == "linear":
-        return Rope(tuple(frequency * (1 / factor) for frequency in plain), positions)
+        return ScaledRope(tuple(frequency * (1 / factor) for frequency in plain))
     # Pairs that turn often within the original context keep their speed, and slow ones are stretched in full.
-    kept = _llama3_ramp(rope, plain) if kind == "llama3" else _yarn_ramp(rope, head_size)
+    kept = _llama3_ramp(rope, plain) if kind == "llama3" else _yarn_ramp(rope, size)
     scaled = tuple(frequency * (share + (1 - share) / factor) for frequency, share in zip(plain, kept, strict=True))
-    if kind == "llama3":
-        return Rope(scaled, positions)
-    return Rope(scaled, int(factor * rope[_ORIGINAL_LENGTH]), _yarn_attention_factor(rope))
+    return ScaledRope(scaled, 1.0 if kind == "llama3" else _yarn_attention_factor(rope))
 
 
-def vllm_overrides(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The `hf_overrides` under which vLLM rotates as `read_rope` does, for a config that `read_rope` accepts."""
-    if config.get("dual_chunk_attention_config"):
-        raise UserError(
-            "the model has a dual_chunk_attention_config, which vLLM follows and the trainer does not; remove it from "
-            "config.json, or set rollout.engine=embedded"
-        )
-    rope = rope_settings({**FAMILIES[config["model_type"]].defaults, **config})
+def max_positions(config: Mapping[str, Any]) -> int:
+    """Return the model's context length, which YaRN sets in its own way."""
+    _check_values(rope := rope_settings(config))
+    if rope["rope_type"] == "yarn":
+        return int(rope["factor"] * rope[_ORIGINAL_LENGTH])
+    return config["max_position_embeddings"]
+
+
+def vllm_rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `rope_parameters` under which vLLM rotates as `read_rope` does, for a config that it accepts."""
+    rope = rope_settings(config)
     kind = rope["rope_type"]
     parameters = {key: rope[key] for key in ("rope_type", "rope_theta", *ROPE_TYPES[kind][0])}
     if kind == "linear":
@@ -85,18 +89,25 @@ def vllm_overrides(config: Mapping[str, Any]) -> dict[str, Any]:
         parameters |= {key: rope[key] for key in _YARN_RAMP_KEYS if rope.get(key) is not None}
         parameters["truncate"] = bool(rope.get("truncate", True))
         parameters |= {"attn_factor": _yarn_attention_factor(rope), "apply_yarn_scaling": False}
-    return {"rope_parameters": parameters}
+    if config.get(ROTATED_SHARE) not in (None, 1):
+        parameters[ROTATED_SHARE] = config[ROTATED_SHARE]
+    return parameters
 
 
-def _refuse_unsupported(rope: Mapping[str, Any], config: Mapping[str, Any], head_size: int) -> None:
-    if not isinstance(kind := rope["rope_type"], str) or kind not in ROPE_TYPES:
-        raise UserError(f"the model's RoPE scaling is {kind!r}; the supported ones are {', '.join(ROPE_TYPES)}")
+def vllm_overrides(config: dict[str, Any]) -> dict[str, Any]:
+    from prime_megatron.models import overrides
+
+    return overrides.vllm_overrides(config)
+
+
+def _refuse_unsupported(rope: Mapping[str, Any], config: Mapping[str, Any], head_size: int, partial: bool) -> None:
+    kind = rope["rope_type"]
     for key, value in rope.items():
         if isinstance(value, Mapping):
             raise UserError(f"the model has a RoPE for each type of layer ({key!r:.80}), which is not supported")
     for place in (rope, config):
         for key in _PARTIAL_ROTATION_KEYS:
-            if place.get(key) not in (None, 1):
+            if place.get(key) not in (None, 1) and not (partial and key == ROTATED_SHARE):
                 raise UserError(f"the model has a {key}, which is not supported")
         for key in _UNSUPPORTED_KEYS:
             if place.get(key):
@@ -112,8 +123,21 @@ def _refuse_unsupported(rope: Mapping[str, Any], config: Mapping[str, Any], head
         raise UserError("the model's YaRN has an mscale, which is not supported; give its attention_factor")
 
 
+def _rotated_size(rope: Mapping[str, Any], config: Mapping[str, Any], head_size: int) -> int:
+    share = config[ROTATED_SHARE]
+    if rope.get(ROTATED_SHARE, share) != share:
+        raise UserError(f"the model has a {ROTATED_SHARE} of {share!r:.80}, and its RoPE another; make them equal")
+    size = int(head_size * share) if type(share) in (int, float) and 0 < share <= 1 else 0
+    if size == 0 or size % 2:
+        raise UserError(
+            f"the model's {ROTATED_SHARE} of {share!r:.80} must leave an even part of {head_size} dimensions"
+        )
+    return size
+
+
 def _check_values(rope: Mapping[str, Any]) -> None:
-    kind = rope["rope_type"]
+    if not isinstance(kind := rope["rope_type"], str) or kind not in ROPE_TYPES:
+        raise UserError(f"the model's RoPE scaling is {kind!r}; the supported ones are {', '.join(ROPE_TYPES)}")
     needed, optional = ROPE_TYPES[kind]
     for key in ("rope_theta", *needed, *(key for key in optional if rope.get(key) is not None)):
         value = rope.get(key)

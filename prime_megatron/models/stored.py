@@ -12,10 +12,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from prime_megatron.errors import UserError
-from prime_megatron.models.families import ExpertNames
+from prime_megatron.models.families.base import ExpertNames, Family
 
 Block = tuple[slice, ...]
 WHOLE: Block = (slice(None),)
+INNER_MODEL = "model.language_model."
+"""Where transformers holds the text model of a vision checkpoint, whatever its files call it."""
 _STACKED = re.compile(r"(model\.layers\.\d+)\.\w+\.(experts\.gate_up_proj|experts\.down_proj|gate\.weight)")
 
 
@@ -62,6 +64,15 @@ def _open_bin(path: Path) -> dict[str, StoredTensor]:
     if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
         raise UserError(f"{path} is not a model's state dict: it must map names to tensors")
     return {name: StoredTensor.of(tensor.detach()) for name, tensor in state.items()}
+
+
+def text_only_name(name: str, family: Family) -> str:
+    """Return a tensor's name in a text-only model. transformers may save even one of those under a vision model's."""
+    if family.vision:
+        for own, published in [("model.", INNER_MODEL), *family.vision.prefixes.items()]:
+            if name.startswith(published):
+                return own + name.removeprefix(published)
+    return name
 
 
 def unstack_experts(tensors: dict[str, StoredTensor], names: ExpertNames) -> dict[str, StoredTensor]:

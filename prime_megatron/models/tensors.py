@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import product
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.families import FAMILIES
+from prime_megatron.models.layer import Attention, DeltaNet, Experts
 
 # `classifier` is transformers' two-class token classification; `mlp_classifier` is Qwen2.5-Math-PRM's two layers.
 Head = Literal["language", "classifier", "mlp_classifier"]
@@ -24,6 +24,8 @@ class TensorSpec:
     layer: int
     """The layer on whose pipeline stage it lives."""
     expert: int | None = None
+    sections: tuple[int, ...] = ()
+    """If the rows are several tensors in one, such as q, k and v, their sizes. A rank has its share of each."""
 
     @property
     def size(self) -> int:
@@ -44,80 +46,137 @@ class Adapter:
         return self.alpha / self.rank
 
 
-class LayerModule(NamedTuple):
+@dataclass(frozen=True)
+class LayerModule:
     """A module of a Megatron layer, which fuses one or more of Hugging Face's."""
 
     parts: Mapping[str, tuple[int, ...]]
     """The weights' shapes, by Hugging Face's module names."""
     split: int | None = None
     bias: bool | None = None
-    """Whether a linear has a bias. It is None for a norm or a router."""
+    """Whether a linear has a bias. It is None for all else, such as a norm or a router."""
     experts: int = 0
     """The number of experts among which `parts` are divided equally, in order. It is 0 for a dense module."""
+    sections: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The `TensorSpec.sections` of the parts that have some."""
+    bare: bool = False
+    """Whether this is a parameter that is no module's `weight`. Its part is then the whole name of a tensor."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.parts, self.split, self.bias, self.experts))
 
 
-def layer_modules(model: Architecture) -> dict[str, LayerModule]:
-    """Describe a layer by Megatron's names, for loading, sharding, checkpoints, the embedded engine and `plan`."""
-    hidden = model.hidden_size
-    queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
-    qkv = {f"self_attn.{name}_proj": (size, hidden) for name, size in {"q": queries, "k": keys, "v": keys}.items()}
+def layer_modules(model: Architecture, index: int = 0) -> dict[str, LayerModule]:
+    """Describe a layer's tensors by Megatron's names, for loading, sharding, checkpoints, the engines and `plan`."""
+    layer = model.stack[index]
+    norms = {"input_layernorm": "input_layernorm", "pre_mlp_layernorm": "post_attention_layernorm"}
+    if layer.post_norms:
+        norms["self_attention.post_norm"] = "post_attention_layernorm"
+        norms |= {"pre_mlp_layernorm": "pre_feedforward_layernorm", "mlp.post_norm": "post_feedforward_layernorm"}
+    modules = {name: LayerModule({part: (model.hidden_size,)}) for name, part in norms.items()}
+    if isinstance(layer.attention, Attention):
+        modules |= _attention_modules(model, layer.attention)
+    else:
+        modules |= _delta_net_modules(model.hidden_size, layer.attention)
+    if isinstance(layer.mlp, Experts):
+        return modules | _expert_modules(model, layer.mlp)
+    return modules | _mlp_modules("mlp", "mlp", model, layer.mlp.size)
+
+
+def _attention_modules(model: Architecture, attention: Attention) -> dict[str, LayerModule]:
+    hidden, queries, keys = model.hidden_size, model.heads * model.head_size, model.kv_heads * model.head_size
+    sizes = {"q": 2 * queries if attention.gated else queries, "k": keys, "v": keys}
+    qkv = {f"self_attn.{name}_proj": (size, hidden) for name, size in sizes.items()}
     qk_norms = {f"self_attention.{x}_layernorm": LayerModule({f"self_attn.{x}_norm": (model.head_size,)}) for x in "qk"}
     return {
-        "input_layernorm": LayerModule({"input_layernorm": (hidden,)}),
-        "pre_mlp_layernorm": LayerModule({"post_attention_layernorm": (hidden,)}),
         **(qk_norms if model.qk_norm else {}),
         "self_attention.linear_qkv": LayerModule(qkv, 0, model.qkv_bias),
         "self_attention.linear_proj": LayerModule(
             {"self_attn.o_proj": (hidden, queries)}, 1, model.attention_output_bias
         ),
-        **_mlp_modules(model),
     }
 
 
-def _mlp_modules(model: Architecture) -> dict[str, LayerModule]:
-    wide, narrow = (model.mlp_size, model.hidden_size), (model.hidden_size, model.mlp_size)
-    if not (names := FAMILIES[model.family].experts):
-        return {
-            "mlp.linear_fc1": LayerModule({"mlp.gate_proj": wide, "mlp.up_proj": wide}, 0, model.mlp_bias),
-            "mlp.linear_fc2": LayerModule({"mlp.down_proj": narrow}, 1, model.mlp_bias),
-        }
-    (*gate_up, down), count = names.gate_up_down, model.experts
-    experts = [f"{names.module}.experts.{number}" for number in range(count)]
+def _delta_net_modules(hidden: int, net: DeltaNet) -> dict[str, LayerModule]:
+    sizes = {"qkv": net.conv_width, "z": net.value_width, "b": net.value_heads, "a": net.value_heads}
+    inputs = {f"linear_attn.in_proj_{name}": (size, hidden) for name, size in sizes.items()}
+    qkv, conv = (net.key_width, net.key_width, net.value_width), "linear_attn.conv1d"
     return {
-        "mlp.router": LayerModule({f"{names.module}.gate": (count, model.hidden_size)}),
+        "self_attention.in_proj": LayerModule(inputs, 0, False, sections={"linear_attn.in_proj_qkv": qkv}),
+        "self_attention.conv1d": LayerModule({conv: (net.conv_width, 1, net.conv_size)}, 0, sections={conv: qkv}),
+        "self_attention.dt_bias": LayerModule({"linear_attn.dt_bias": (net.value_heads,)}, 0, bare=True),
+        "self_attention.A_log": LayerModule({"linear_attn.A_log": (net.value_heads,)}, 0, bare=True),
+        "self_attention.out_norm": LayerModule({"linear_attn.norm": (net.value_size,)}),
+        "self_attention.out_proj": LayerModule({"linear_attn.out_proj": (hidden, net.value_width)}, 1, False),
+    }
+
+
+def _mlp_modules(name: str, part: str, model: Architecture, size: int) -> dict[str, LayerModule]:
+    """Describe the MLP that Megatron calls `name`, and Hugging Face `part`."""
+    wide, narrow = (size, model.hidden_size), (model.hidden_size, size)
+    return {
+        f"{name}.linear_fc1": LayerModule({f"{part}.gate_proj": wide, f"{part}.up_proj": wide}, 0, model.mlp_bias),
+        f"{name}.linear_fc2": LayerModule({f"{part}.down_proj": narrow}, 1, model.mlp_bias),
+    }
+
+
+def _expert_modules(model: Architecture, mixture: Experts) -> dict[str, LayerModule]:
+    names, hidden = FAMILIES[model.family].experts, model.hidden_size
+    assert names, f"the family {model.family} must say how it names its experts"
+    (*gate_up, down), count = names.gate_up_down, mixture.count
+    wide, narrow = (mixture.size, hidden), (hidden, mixture.size)
+    experts = [f"{names.module}.experts.{number}" for number in range(count)]
+    modules = {
+        "mlp.router": LayerModule({f"{names.module}.gate": (count, hidden)}),
         "mlp.experts.linear_fc1": LayerModule({f"{e}.{x}": wide for e in experts for x in gate_up}, 0, False, count),
         "mlp.experts.linear_fc2": LayerModule({f"{e}.{down}": narrow for e in experts}, 1, False, count),
     }
+    if mixture.shared_size:
+        shared = f"{names.module}.shared_expert"
+        modules |= _mlp_modules("mlp.shared_experts", shared, model, mixture.shared_size)
+        modules["mlp.shared_experts.gate_weight"] = LayerModule({f"{shared}_gate.weight": (1, hidden)}, bare=True)
+    return modules
 
 
-def adapted_modules(model: Architecture) -> dict[str, LayerModule]:
-    """Return the modules that LoRA adapts: every projection except those of experts."""
-    modules = layer_modules(model).items()
-    return {name: module for name, module in modules if module.split is not None and not module.experts}
+def adapted_modules(model: Architecture, index: int = 0) -> dict[str, LayerModule]:
+    """Return the modules of a layer that LoRA adapts: every projection except those of a mixture of experts."""
+    has_experts = isinstance(model.stack[index].mlp, Experts)
+    return {
+        name: module
+        for name, module in layer_modules(model, index).items()
+        if module.bias is not None and not (has_experts and name.startswith("mlp."))
+    }
 
 
 def adapter_specs(model: Architecture, rank: int) -> list[TensorSpec]:
     """Describe LoRA's factors under PEFT's names, without their prefix. A factor is split where its projection is."""
     specs = []
-    for layer, module in product(range(model.layers), adapted_modules(model).values()):
-        for name, (outputs, inputs) in module.parts.items():
-            for factor, shape, side in (("A", (rank, inputs), 1), ("B", (outputs, rank), 0)):
-                split = side if module.split == side else None
-                specs.append(TensorSpec(f"model.layers.{layer}.{name}.lora_{factor}.weight", shape, split, layer))
+    for layer in range(model.layers):
+        for module in adapted_modules(model, layer).values():
+            for part, (outputs, inputs) in module.parts.items():
+                name, sections = f"model.layers.{layer}.{part}", module.sections.get(part, ())
+                a_split, b_split = (side if module.split == side else None for side in (1, 0))
+                specs.append(TensorSpec(f"{name}.lora_A.weight", (rank, inputs), a_split, layer))
+                specs.append(TensorSpec(f"{name}.lora_B.weight", (outputs, rank), b_split, layer, None, sections))
     return specs
 
 
+def _module_specs(module: LayerModule, layer: int) -> Iterator[TensorSpec]:
+    for number, (part, shape) in enumerate(module.parts.items()):
+        name, sections = f"model.layers.{layer}.{part}", module.sections.get(part, ())
+        expert = number * module.experts // len(module.parts) if module.experts else None
+        yield TensorSpec(name if module.bare else f"{name}.weight", shape, module.split, layer, expert, sections)
+        if module.bias:
+            yield TensorSpec(f"{name}.bias", shape[:1], 0 if module.split == 0 else None, layer)
+
+
 def tensor_specs(model: Architecture, head: Head = "language") -> list[TensorSpec]:
-    hidden, modules = model.hidden_size, layer_modules(model).values()
+    """Describe a model's tensors under the names of a text-only model, even if it lies in a vision checkpoint."""
+    hidden = model.hidden_size
     specs = [TensorSpec(EMBEDDING, (model.vocab_size, hidden), 0, 0)]
-    for layer, (parts, split, bias, experts) in product(range(model.layers), modules):
-        for number, (name, shape) in enumerate(parts.items()):
-            expert = number * experts // len(parts) if experts else None
-            specs.append(TensorSpec(f"model.layers.{layer}.{name}.weight", shape, split, layer, expert))
-            if bias:
-                specs.append(
-                    TensorSpec(f"model.layers.{layer}.{name}.bias", shape[:1], 0 if split == 0 else None, layer)
-                )
+    for layer in range(model.layers):
+        for module in layer_modules(model, layer).values():
+            specs += _module_specs(module, layer)
 
     last = model.layers - 1
     specs.append(TensorSpec("model.norm.weight", (hidden,), None, last))

@@ -17,6 +17,7 @@ from prime_megatron.models.tensors import Head, tensor_specs
 
 # Every other token is its own id as a word, so "17 523" is the tokens 17 and 523.
 NAMED_TOKENS = ("<eos>", "<unk>", "\n", "\n\n")
+SMALL_WINDOW = 24
 
 
 def model_config(
@@ -43,8 +44,7 @@ def model_config(
 
 def small_config(family: str = "qwen3", tensor: int = 1, pipeline: int = 1, expert: int = 1) -> dict[str, Any]:
     """Splits over so many ranks, and has the smallest heads that every GPU attention kernel takes."""
-    experts = {"num_experts": 4 * expert, "num_experts_per_tok": 2, "moe_intermediate_size": 128 * tensor}
-    return (experts if family == "qwen3_moe" else {}) | model_config(
+    config = model_config(
         family,
         layers=max(2, pipeline),
         hidden=128,
@@ -54,6 +54,17 @@ def small_config(family: str = "qwen3", tensor: int = 1, pipeline: int = 1, expe
         head_size=64,
         vocabulary=40,
     )
+    # For the families that have these keys. Two layers are then one of each kind.
+    sizes = {"num_experts": 4 * expert, "num_experts_per_tok": 2, "moe_intermediate_size": 128 * tensor}
+    sizes |= {"shared_expert_intermediate_size": 128 * tensor, "query_pre_attn_scalar": 64}
+    sizes |= {"linear_num_key_heads": tensor, "linear_num_value_heads": 2 * tensor}
+    sizes |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    sizes |= {"full_attention_interval": 2, "sliding_window_pattern": 2, "no_rope_layer_interval": 2}
+    known = {*FAMILIES[family].defaults, *(["moe_intermediate_size"] if FAMILIES[family].experts else [])}
+    config |= {key: size for key, size in sizes.items() if key in known}
+    if "sliding_window_pattern" in known:
+        config["sliding_window"] = SMALL_WINDOW
+    return config | {"pad_token_id": None, "bos_token_id": None}  # some families' defaults lie beyond the vocabulary
 
 
 def write_random_model(
@@ -65,20 +76,26 @@ def write_random_model(
     device: torch.device | str = "cpu",
 ) -> Path:
     """A Hugging Face folder with a tokenizer. The same arguments give the same weights; a GPU draws them faster."""
-    specs = tensor_specs(Architecture.from_config(config), head)
+    architecture = Architecture.from_config(config)
+    specs = tensor_specs(architecture, head)
     generator = torch.Generator(device).manual_seed(0)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for spec in specs:
             noise = torch.randn(spec.shape, generator=generator, device=device)
             # Activations and logits stay near unit size, and no two norms are alike.
-            yield spec.name, 1 + noise / 10 if "norm" in spec.name else noise * spec.shape[-1] ** -0.5
+            if "norm" not in spec.name:
+                yield spec.name, noise * spec.shape[-1] ** -0.5
+            elif architecture.zero_centered_norms and "linear_attn" not in spec.name:
+                yield spec.name, noise / 10
+            else:
+                yield spec.name, 1 + noise / 10
 
     with tempfile.TemporaryDirectory() as small_files:
         source = Path(small_files)
         (source / "config.json").write_text(json.dumps(config))
-        _write_tokenizer(source, config["vocab_size"])
-        write_model(folder, source, head, specs, tensors(), dtype)
+        _write_tokenizer(source, architecture.vocab_size)
+        write_model(folder, source, head, specs, tensors(), dtype, untrained={})
     return folder
 
 
