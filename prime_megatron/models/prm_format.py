@@ -9,6 +9,8 @@ from prime_megatron.models.architecture import read_model_config
 from prime_megatron.models.files import VALUE_HEAD, score_head
 from prime_megatron.settings.reward_model import RewardModelConfig
 
+VALUE_MODEL_KEY = "value_model"
+"""True in the config.json of an exported critic, whose head has the same shape as a step PRM's."""
 _KEYS = ("prompt", "step_separator")
 _FORMAT_DEFAULTS = {
     "skywork": {"prompt": "question", "step_separator": "\n"},
@@ -31,6 +33,11 @@ def format_record(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def own_format(folder: Path) -> str | None:
     """Return the `reward_model.format` that the model's files show. None for a language model that is no known PRM."""
+    if read_model_config(folder).get(VALUE_MODEL_KEY):
+        raise UserError(
+            f"{folder} is a critic: its head foretells a response's score, and does not judge steps. It can be the "
+            "`path` of a critic. For a step PRM, use the reward_model/ that `train-prm` writes"
+        )
     if head := score_head(folder):
         return read_model_config(folder).get("prm_format", "skywork" if head == VALUE_HEAD else "separator")
     folder = folder.absolute()
