@@ -14,6 +14,7 @@ from prime_megatron.credit.prm import StepPrm
 from prime_megatron.credit.roles import POLICY, REFERENCE, Role
 from prime_megatron.credit.source import CreditSource
 from prime_megatron.credit.teacher import Teacher
+from prime_megatron.credit.turns import TurnCredit
 from prime_megatron.errors import UserError
 from prime_megatron.settings.credit import CreditConfig
 from prime_megatron.support import user_code
@@ -25,6 +26,7 @@ SOURCES: Mapping[str, type[CreditSource]] = {
     "teacher": Teacher,
     "critic": Critic,
     "monte_carlo": MonteCarlo,
+    "turns": TurnCredit,
 }
 _RECIPE_PATH_KEYS = {"reward_model": "reward_model.path", "reward_reference": "reward_model.ref_path"}
 

@@ -40,7 +40,7 @@ class CreditBatch:
     def __init__(self, ragged: Batch, reader: BatchReader) -> None:
         self.ragged, self._reader, self.n = ragged, reader, ragged.n
         self.max_response_length, self.beat = reader.max_response_length, reader.beat
-        self._is_in_update = False
+        self._is_in_update = self.has_read_turn_rewards = False
 
     @contextmanager
     def in_update(self) -> Iterator[None]:
@@ -117,9 +117,28 @@ class CreditBatch:
         return self.pad(self.ragged.marks(ends))
 
     @cached_property
+    def turn_rewards(self) -> Tensor:
+        """The rewards that the environment's `step` gave, each on the last token of its turn."""
+        self.has_read_turn_rewards = True
+        rewards = self.ragged.turn_rewards
+        return torch.zeros(self.ragged.mask.shape) if rewards is None else self.pad(rewards)
+
+    @cached_property
+    def observations(self) -> list[list[str]]:
+        """For each row, what the model read last before each turn: the prompt, and then the environment's replies.
+
+        A reply has the words that the chat template puts around it.
+        """
+        observations = []
+        for row, prompt in enumerate(self._prompts):
+            _, *replies = (reply for reply, _ in self.ragged.transcript(row).turns())
+            observations.append([prompt.text, *map(self._reader.tokenizer.decode_all, replies)])
+        return observations
+
+    @cached_property
     def acc(self) -> Tensor:
         if self.ragged.acc.isnan().any():
-            raise UserError('batch.acc was read, but reward.function gave no `acc`. Return {"score": ..., "acc": ...}')
+            raise UserError('batch.acc was read, but a grade has no `acc`. Return {"score": ..., "acc": ...}')
         return self.ragged.acc.clone()
 
     @cached_property

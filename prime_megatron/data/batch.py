@@ -56,6 +56,10 @@ class Batch:
     """Each row's tokens with the environment's replies. None if there is no reply in the batch."""
     out_of_bounds: PerRow | None = None
     """Whether the row's group only fills up the step, with an accuracy outside the filter's bounds."""
+    failed: PerRow | None = None
+    """Whether the row's grading or its environment failed, so that its score is only the lowest of its group."""
+    turn_rewards: PerToken | None = None
+    """The environment's rewards, each on the last token of its turn. None if it gave none in this batch."""
 
     def without_replies(self, transcripts: list[Transcript]) -> "Batch":
         """Return this batch, whose rows are these transcripts, with only the model's own tokens."""

@@ -24,7 +24,7 @@ from prime_megatron.settings.reward import OverlongBufferConfig
 
 Verdict = Literal["passed", "all_wrong", "all_right", "truncated", "out_of_bounds"]
 VERDICTS: tuple[Verdict, ...] = ("passed", "all_wrong", "all_right", "truncated", "out_of_bounds")
-_SUMMARY_FIELDS = ("grades", "lengths", "truncated", "replies", "reply_tokens", "environment_failures")
+_SUMMARY_FIELDS = ("grades", "lengths", "truncated", "replies", "reply_tokens", "environment_failures", "turn_reward")
 _TAKEN_NAMES = ("process", "timeouts", "errors", "overlong_penalty")
 
 
@@ -47,12 +47,15 @@ class Group:
     replies: int = 0
     reply_tokens: int = 0
     environment_failures: int = 0
+    turn_reward: float | None = None
+    """The sum of the rewards that the environment gave to turns, or None if it gave none."""
     prefix: Prefix | None = None
     """What all responses start with, if they are completions of it."""
 
     def with_grades(self, responses: Sequence[Response], grades: list[Grade]) -> "Group":
         """Return the group with the grades and the sizes of its finished responses, ready for the filter."""
         replies = [end - start for each in responses for start, end in each.turns.replies]
+        rewards = [reward for each in responses for _, reward in each.turns.rewards]
         return replace(
             self,
             grades=grades,
@@ -61,6 +64,7 @@ class Group:
             replies=len(replies),
             reply_tokens=sum(replies),
             environment_failures=sum(bool(each.turns.failure) for each in responses),
+            turn_reward=sum(rewards) if rewards else None,
         )
 
     def summary(self) -> dict[str, Any]:
@@ -71,7 +75,7 @@ class Group:
     def scores(self) -> list[float]:
         """The scores to train on. A failed grading never beats a real one, whatever the reward function's range."""
         lowest = min(grade.score for grade in self.grades)
-        return [lowest if grade.error and grade.acc == 0 else grade.score for grade in self.grades]
+        return [lowest if _has_failed(grade) else grade.score for grade in self.grades]
 
     def responses(self) -> list[Response]:
         assert self.tokens
@@ -80,6 +84,10 @@ class Group:
     def age(self, version: int) -> int:
         """Return by how many steps the group's oldest token lags this version of the policy."""
         return version - min(self.tokens.lengths_after) if self.tokens else 0
+
+
+def _has_failed(grade: Grade) -> bool:
+    return bool(grade.error) and grade.acc == 0
 
 
 def check_groups(groups: Iterable[Group]) -> None:
@@ -113,7 +121,10 @@ def build_batch(groups: Sequence[Group], step: int, buffer: OverlongBufferConfig
         ages=torch.from_numpy(np.concatenate([(step - each.versions).astype(np.uint8) for each in tokens])),
         experts=torch.from_numpy(np.concatenate(experts)) if experts else None,
         out_of_bounds=torch.tensor([group.verdict == "out_of_bounds" for group in groups for _ in group.grades]),
+        failed=torch.tensor([_has_failed(grade) for grade in grades]),
     )
+    if any(group.turn_reward is not None for group in groups):
+        batch = replace(batch, turn_rewards=torch.from_numpy(np.concatenate([each.turn_rewards() for each in tokens])))
     if not any(group.replies for group in groups):
         return batch
     return batch.without_replies([transcript for each in tokens for transcript in each.transcripts()])
@@ -175,11 +186,14 @@ def rollout_metrics(groups: Sequence[Group], algorithm: AlgorithmConfig, limit: 
 
 def turn_metrics(prefix: str, groups: Sequence[Group]) -> dict[str, float]:
     responses = sum(len(group.grades) for group in groups)
-    return {
+    metrics = {
         f"{prefix}/turns": 1 + sum(group.replies for group in groups) / responses,
         f"{prefix}/reply_tokens": sum(group.reply_tokens for group in groups) / responses,
         f"{prefix}/environment_failures": sum(group.environment_failures for group in groups),
     }
+    if rewards := [group.turn_reward for group in groups if group.turn_reward is not None]:
+        metrics[f"{prefix}/turn_reward"] = sum(rewards) / responses
+    return metrics
 
 
 def describe_failures(groups: Sequence[Group]) -> str:

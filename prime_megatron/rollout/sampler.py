@@ -179,9 +179,13 @@ class Sampler:
             self._grading[number] = [self._submit_grading(group.prompt, response) for response in responses]
 
     def _submit_grading(self, prompt: Prompt, response: Response) -> Future[Grade]:
-        """Grade a response's last turn alone, so that what a program has printed earns nothing."""
+        """Take the environment's grade, or grade the last turn alone, so that what a program prints earns nothing."""
         if failure := response.turns.failure:
             return self._grader.failed(failure[0], f"rollout.environment failed:\n{failure[1]}")
+        if response.turns.grade:
+            given: Future[Grade] = Future()
+            given.set_result(response.turns.grade)
+            return given
         last_turn = graded_turn(prompt, response.transcript, self.tokenizer)
         return self._grader.submit(prompt, last_turn.text, response.truncated, last_turn.in_thinking)
 

@@ -61,7 +61,7 @@ def with_environment(engine: Engine, sections: RolloutSections, tokenizer: Token
             if rollout.has_python_tool
             else OwnEnvironment(rollout)
         )
-    return TurnEngine(engine, environment, tokenizer, format, rollout.max_turns)
+    return TurnEngine(engine, environment, tokenizer, format, rollout.max_turns, rollout.max_sequences)
 
 
 def environment_notes(engine: Engine) -> list[str]:

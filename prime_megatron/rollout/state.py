@@ -40,6 +40,7 @@ class RolloutState:
             if tokens:
                 if not with_experts and tokens["experts"] is not None:
                     tokens["experts"] = without_columns(tokens["experts"])
+                tokens["turns"] = tokens["turns"] and list(map(_stored_turns, tokens["turns"]))
                 own = {f"{group.position}/{name}": tokens.pop(name) for name in _ARRAYS}
                 arrays |= {name: array for name, array in own.items() if array is not None}
             outcome = group.summary() | {"grades": [asdict(each) for each in group.grades]} if group.verdict else None
@@ -71,9 +72,17 @@ def oldest_position(data: bytes) -> int:
     return json.loads(safetensors.numpy.load(data)["index"].tobytes())["draws"][0]["position"]
 
 
+def _stored_turns(turns: Turns) -> list[Any]:
+    return [asdict(each) if isinstance(each, Grade) else each for each in turns]
+
+
+def _read_turns(stored: list[Any]) -> Turns:
+    return Turns(*(Grade(**each) if isinstance(each, dict) else each for each in stored))
+
+
 def _read_tokens(stored: dict[str, Any], arrays: dict[str, np.ndarray], position: int) -> ResponseArrays:
     stored["lengths_after"] = {int(version): each for version, each in stored["lengths_after"].items()}
-    stored["turns"] = [Turns(*each) for each in stored.get("turns") or ()] or None
+    stored["turns"] = [_read_turns(each) for each in stored.get("turns") or ()] or None
     stored |= {name: arrays.get(f"{position}/{name}") for name in _ARRAYS}
     tokens = ResponseArrays(**stored)
     if tokens.experts is None or holds_experts():

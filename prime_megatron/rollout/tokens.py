@@ -48,6 +48,14 @@ class ResponseArrays:
             for at, (cut, finished, turns) in zip(spans, states, strict=True)
         ]
 
+    def turn_rewards(self) -> np.ndarray:
+        """Return each of the environment's rewards on the last token of its turn, and 0 elsewhere: [tokens]."""
+        rewards, starts = np.zeros(len(self.ids), np.float32), accumulate(self.lengths, initial=0)
+        for start, transcript, turns in zip(starts, self.transcripts(), self.turns or (), strict=False):
+            for number, reward in turns.rewards:
+                rewards[start + transcript.turn_end(number) - 1] = reward
+        return rewards
+
     def transcripts(self) -> list[Transcript]:
         rows, turns = np.split(self.ids, np.cumsum(self.lengths)[:-1]), self.turns or [Turns()] * len(self.lengths)
         return [Transcript(ids, each.replies) for ids, each in zip(rows, turns, strict=True)]
@@ -74,7 +82,7 @@ def share_tokens(
         else:
             lengths_after = {version: lengths}
             growths[key] = Growth(rank, [0] * len(lengths), lengths, None)
-        states = turns if any(map(any, turns)) else None
+        states = turns if any(each != Turns() for each in turns) else None
         shared[key] = ResponseArrays(ids, log_probs, truncated, finished, lengths_after, None, states)
         if key in own:
             ids[:] = np.concatenate([response.token_ids for response in own[key]])

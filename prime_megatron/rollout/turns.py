@@ -1,233 +1,287 @@
 """Responses of several turns: an `Engine` around either engine, which lets an environment reply between turns.
 
 Each turn is a request that goes on from all the tokens so far, so nothing that the model wrote is tokenised again.
+The work for a turn does not grow with those before it: only the newest is decoded, and the engine keeps its cache.
 """
 
-import time
+from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
-from prime_megatron.data.chat.turns import Turn, read_turns
+from prime_megatron.data.chat.turns import Turn, read_next_turn
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.tool_calls import TAGS
 from prime_megatron.data.turn_format import TurnFormat
 from prime_megatron.distributed.world import COLLECTIVE_TIMEOUT
-from prime_megatron.rewards.task import Status
+from prime_megatron.rewards.task import Grade, Status
+from prime_megatron.rollout.calls import Calls
 from prime_megatron.rollout.engines.interface import CacheUse, Engine, Request, Response, Sampling, Turns
-from prime_megatron.rollout.environments.interface import Environment, EnvironmentFailure, Episode
+from prime_megatron.rollout.environments.interface import Environment, EnvironmentFailure, Episode, StepResult
 
-IDLE_SECONDS = 0.05
-# A reproducible engine waits for a tick's replies while they keep coming this often, and for this long at most.
-PATIENCE_SECONDS, MOST_PATIENCE_SECONDS = 0.5, 10
 _LONGEST_TOKEN_CHARACTERS = 128
-
-RowKey = tuple[int, int]
-"""A group's id, and the response's number in it."""
 
 
 class Reply(NamedTuple):
+    """What came of one call of the environment, as all ranks of a replica learn it."""
+
     token_ids: list[int] | None = None
     """The reply's tokens, or None if the response ends here."""
     fits: bool = True
+    reward: float | None = None
+    grade: Grade | None = None
     failure: tuple[Status, str] | None = None
 
 
 @dataclass
 class _Row:
+    """One response of a group."""
+
+    id: int
+    """The id under which the inner engine generates all its turns."""
     request: Request
+    seed: int
     response: Response
-    # On the rank that leads its replica:
+    turns: list[Turn] = field(default_factory=list)
+    """The complete turns that have been decoded so far."""
+    texts: list[str] = field(default_factory=list)
+    """The text of each of `turns`."""
     episode: Episode | None = None
-    call: Future[list[str] | None] | None = None
-    is_slow: bool = False
+    """Only the rank that leads its replica has one."""
 
 
 class TurnEngine:
     """An `Engine` whose responses have several turns, with an environment's replies between them.
 
-    The ranks of a replica keep the same state. The one that leads calls the environment, and tells the others.
+    At most `max_running` responses are under way, generating or awaiting a call. The others wait without an episode,
+    and so without a process. The ranks of a replica keep the same state. The one that leads calls the environment,
+    and tells the others.
     """
 
     def __init__(
-        self, engine: Engine, environment: Environment | None, tokenizer: Tokenizer, format: TurnFormat, max_turns: int
+        self,
+        engine: Engine,
+        environment: Environment | None,
+        tokenizer: Tokenizer,
+        format: TurnFormat,
+        max_turns: int,
+        max_running: int,
     ) -> None:
         self.inner, self.environment, self._tokenizer, self._format = engine, environment, tokenizer, format
         self.replica, self.replicas = engine.replica, engine.replicas
-        self.leads, self.reproducible, self._max_turns = engine.leads, engine.reproducible, max_turns
-        self._threads = ThreadPoolExecutor(environment.workers if environment else 1, "environment")
-        self._rows: dict[RowKey, _Row] = {}
-        self._generating: dict[int, RowKey] = {}
-        self._awaiting: dict[RowKey, _Row] = {}
-        self._ended: set[int] = set()  # groups in which a response has ended since the last `advance`
+        self.leads, self.reproducible = engine.leads, engine.reproducible
+        self._max_turns, self._max_running = max_turns, max_running
+        self._calls: Calls[int, StepResult | Grade] = Calls(
+            environment.workers if environment else 1, engine.reproducible
+        )
+        self._groups: dict[int, list[_Row]] = {}
+        # An unfinished row is in one of these three.
+        self._waiting: deque[_Row] = deque()
+        self._generating: dict[int, _Row] = {}
+        self._awaiting: dict[int, _Row] = {}
+        self._ended: list[_Row] = []  # since the last `advance`
         self._ids, self._replica_group = count(), None
+        grades = [bool(environment and environment.grades)]
         if (ranks := dist.get_world_size() // engine.replicas) > 1:
             self._replica_group, _ = dist.new_subgroups(ranks, timeout=COLLECTIVE_TIMEOUT, backend="gloo")
+            dist.broadcast_object_list(grades, group=self._replica_group, group_src=0)
+        self._environment_grades = grades[0]
 
     def wake(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         self.inner.wake(weights)
 
     def room(self) -> int:
-        return self.inner.room()
+        return min(self.inner.room(), self._free_places) - len(self._waiting)
 
     def take_cache_use(self) -> CacheUse:
         return self.inner.take_cache_use()
 
     def submit(self, request: Request) -> None:
-        for number, response in enumerate(request.beginnings):
-            self._rows[request.id, number] = _Row(request, response)
-            if response.turns.awaits_reply:
-                self._ask((request.id, number))
-            elif not response.finished:
-                self._generate((request.id, number))
+        rows = [_Row(next(self._ids), request, *each) for each in zip(request.seeds, request.beginnings, strict=True)]
+        self._groups[request.id] = rows
+        self._waiting += [row for row in rows if not row.response.finished]
+        self._start_waiting()
 
     def advance(self) -> dict[int, list[Response]]:
+        self._start_waiting()
         earlier = list(self._awaiting)
         for id, (response,) in (self.inner.advance() if self._generating else {}).items():
-            row = self._rows[key := self._generating.pop(id)]
+            row = self._generating.pop(id)
             row.response = replace(response, turns=row.response.turns)
-            if response.truncated:
-                self._end(key, truncated=True)
+            if response.truncated:  # a turn that is cut off is never given to the environment
+                self._end(row, complete_turns=len(row.response.turns.replies))
             else:
-                self._ask(key)
+                self._ask_for_reply(row)
         if self._awaiting:
             awaited = earlier if self.reproducible and self._generating else list(self._awaiting)
             replies = [self._replies(awaited) if self.leads else {}]
             if self._replica_group:
                 dist.broadcast_object_list(replies, group=self._replica_group, group_src=0)
-            for key, reply in replies[0].items():
-                self._take(key, reply)
-        ended, self._ended = sorted(self._ended), set()
-        return {
-            id: self._forget(id) for id in ended if all(self._rows[key].response.finished for key in self._keys(id))
-        }
+            for id, reply in replies[0].items():
+                self._take(self._awaiting.pop(id), reply)
+        ended, self._ended = self._ended, []
+        if ended:
+            self.inner.abort([row.id for row in ended])  # which frees their caches
+        groups = sorted({row.request.id for row in ended})
+        return {id: self._forget(id) for id in groups if all(row.response.finished for row in self._groups[id])}
 
     def pause(self) -> dict[int, list[Response]]:
         """Hand back the unfinished groups. Calls under way are given up, and made again when the response goes on."""
         for id, (response,) in (self.inner.pause() if self._generating else {}).items():
-            row = self._rows[self._generating.pop(id)]
+            row = self._generating[id]
             row.response = replace(response, turns=row.response.turns)
-        return {id: self._forget(id) for id in dict.fromkeys(id for id, _ in self._rows)}
+        unfinished = {id: [row.response for row in rows] for id, rows in self._groups.items()}
+        self.abort(unfinished)
+        return unfinished
 
     def abort(self, ids: Iterable[int]) -> None:
-        groups = {id for id in ids if (id, 0) in self._rows}
-        running = [id for id, (group, _) in self._generating.items() if group in groups]
-        self.inner.abort(running)
-        for id in running:
-            del self._generating[id]
+        groups = [id for id in dict.fromkeys(ids) if id in self._groups]
+        self.inner.abort([row.id for id in groups for row in self._groups[id]])
         for id in groups:
             self._forget(id)
+        self._waiting = deque(row for row in self._waiting if row.request.id in self._groups)
 
     def sleep(self) -> None:
-        self.abort({id for id, _ in self._rows})
+        self.abort(self._groups)
         self.inner.sleep()
 
     def close(self) -> None:
-        self.abort({id for id, _ in self._rows})
-        self._threads.shutdown(cancel_futures=True)
+        self.abort(self._groups)
+        self._calls.close()
         if self.environment:
             self.environment.close()
         self.inner.close()
 
-    def _generate(self, key: RowKey) -> None:
-        row = self._rows[key]
-        self._generating[id := next(self._ids)] = key
-        seeds, sampling = [row.request.seeds[key[1]]], self._sampling(row)
-        self.inner.submit(replace(row.request, id=id, seeds=seeds, begun=[row.response], sampling=sampling))
+    @property
+    def _free_places(self) -> int:
+        return self._max_running - len(self._generating) - len(self._awaiting)
+
+    def _start_waiting(self) -> None:
+        """Let waiting responses begin, or go on from where a pause has left them, while there are free places."""
+        while self._waiting and self._free_places:
+            row = self._waiting.popleft()
+            if row.response.turns.turns_to_grade is not None:
+                self._end(row, row.response.turns.turns_to_grade)
+            elif row.response.turns.awaits_reply:
+                self._ask_for_reply(row)
+            else:
+                self._generate(row)
+
+    def _generate(self, row: _Row) -> None:
+        self._generating[row.id] = row
+        request = replace(row.request, id=row.id, seeds=[row.seed], begun=[row.response], keeps_cache=True)
+        self.inner.submit(replace(request, sampling=self._sampling(row)))
 
     def _sampling(self, row: _Row) -> Sampling:
         """Return the next turn's settings. A fenced block ends it, unless it is a draft or a code answer."""
         sampling, prompt = row.request.sampling, row.request.prompt
         if not (sampling.stop_strings and sampling.stop_strings.code_blocks and prompt):
             return sampling
-        in_thinking = self._turns(row)[-1].in_thinking
+        self._read_turns(row, len(row.response.turns.replies))
+        in_thinking = self._next_turn(row).in_thinking
         strings = replace(sampling.stop_strings, code_blocks=prompt.ability != "code", in_thinking=in_thinking)
         return replace(sampling, stop_strings=strings)
 
-    def _ask(self, key: RowKey) -> None:
-        row = self._awaiting[key] = self._rows[key]
-        row.response = replace(row.response, finished=False, turns=row.response.turns._replace(awaits_reply=True))
-        if self.environment:
-            assert row.request.prompt
-            row.episode = row.episode or self.environment.open(row.request.prompt, row.request.seeds[key[1]])
-            turns = self._turns(row)
-            texts, is_last = [turn.text for turn in turns], len(turns) >= self._max_turns
-            row.call, row.is_slow = self._threads.submit(row.episode.step, texts, is_last, turns[-1].in_thinking), False
-
-    def _turns(self, row: _Row) -> list[Turn]:
+    def _next_turn(self, row: _Row) -> Turn:
         prompt = row.request.prompt
         assert prompt
-        return read_turns(prompt.text, row.response.transcript, self._tokenizer, TAGS, prompt.prefill)
+        return read_next_turn(row.turns, prompt.text, row.response.transcript, self._tokenizer, TAGS, prompt.prefill)
 
-    def _replies(self, awaited: list[RowKey]) -> dict[RowKey, Reply]:
-        """Collect the replies that are ready.
+    def _read_turns(self, row: _Row, complete_turns: int) -> None:
+        while len(row.turns) < complete_turns:
+            row.turns.append(self._next_turn(row))
+            row.texts.append(row.turns[-1].text)
 
-        What is in a batch sways its rounding, so a reproducible engine uses quick calls at a fixed tick.
-        """
-        calls = {call: key for key in awaited if (call := self._rows[key].call)}
-        pending = {call for call, key in calls.items() if self.reproducible and not self._rows[key].is_slow}
-        if not pending and not self._generating:
-            wait(calls, IDLE_SECONDS, FIRST_COMPLETED)
-        deadline, arriving = time.monotonic() + MOST_PATIENCE_SECONDS, True
-        while pending and arriving and time.monotonic() < deadline:
-            done, pending = wait(pending, PATIENCE_SECONDS, FIRST_COMPLETED)
-            arriving = bool(done)
-        for call in pending:
-            self._rows[calls[call]].is_slow = True
-        return {key: self._reply(call, self._rows[key]) for call, key in calls.items() if call.done()}
+    def _episode(self, row: _Row) -> Episode:
+        assert self.environment and row.request.prompt
+        row.episode = row.episode or self.environment.open(row.request.prompt, row.seed)
+        return row.episode
 
-    def _reply(self, call: Future[list[str] | None], row: _Row) -> Reply:
+    def _ask_for_reply(self, row: _Row) -> None:
+        self._awaiting[row.id] = row
+        row.response = replace(row.response, finished=False, turns=row.response.turns._replace(awaits_reply=True))
+        if self.leads:
+            self._read_turns(row, len(row.response.turns.replies) + 1)
+            is_last, in_thinking = len(row.turns) >= self._max_turns, row.turns[-1].in_thinking
+            self._calls.start(row.id, partial(self._episode(row).step, row.texts, is_last, in_thinking))
+
+    def _end(self, row: _Row, complete_turns: int) -> None:
+        """End a response's turns. If the environment grades, the response is finished only once it has."""
+        if not self._environment_grades:
+            self._finish(row)
+            return
+        self._awaiting[row.id] = row
+        turns = row.response.turns._replace(awaits_reply=False, turns_to_grade=complete_turns)
+        row.response = replace(row.response, finished=False, turns=turns)
+        if self.leads:
+            self._read_turns(row, complete_turns)
+            self._calls.start(row.id, partial(self._episode(row).grade, row.texts))
+
+    def _replies(self, awaited: list[int]) -> dict[int, Reply]:
+        done = self._calls.take_done(awaited, is_idle=not self._generating)
+        return {id: self._reply(call, self._awaiting[id]) for id, call in done.items()}
+
+    def _reply(self, call: Future[StepResult | Grade], row: _Row) -> Reply:
         try:
-            texts = call.result()
+            result = call.result()
         except EnvironmentFailure as failure:
             return Reply(failure=(failure.status, failure.message))
-        if texts is None or len(row.response.turns.replies) + 1 >= self._max_turns:
-            return Reply()
+        if isinstance(result, Grade):
+            return Reply(grade=result)
+        if result.replies is None or len(row.turns) >= self._max_turns:
+            return Reply(reward=result.reward)
         room = row.request.sampling.max_tokens - len(row.response.token_ids) - 1  # the model has the last word
-        if sum(map(len, texts)) > max(room, 1) * _LONGEST_TOKEN_CHARACTERS:
-            return Reply(fits=False)
-        ids = self._format.reply_ids(row.response.token_ids[-1], texts)
-        return Reply(ids) if len(ids) <= room else Reply(fits=False)
+        if sum(map(len, result.replies)) <= max(room, 1) * _LONGEST_TOKEN_CHARACTERS:
+            ids = self._format.reply_ids(row.response.token_ids[-1], result.replies)
+            if len(ids) <= room:
+                return Reply(ids, reward=result.reward)
+        return Reply(fits=False, reward=result.reward)
 
-    def _take(self, key: RowKey, reply: Reply) -> None:
-        row = self._awaiting.pop(key)
-        if reply.token_ids is None:
-            self._end(key, not reply.fits, reply.failure)
+    def _take(self, row: _Row, reply: Reply) -> None:
+        """Act on the result of a row's call: generate its next turn, or end it."""
+        if reply.failure or reply.grade:
+            self._finish(row, reply.failure, reply.grade)
             return
-        before, length, added = row.response, len(row.response.token_ids), len(reply.token_ids)
+        before, turns = row.response, row.response.turns
+        if reply.reward is not None:
+            turns = turns._replace(rewards=[*turns.rewards, (len(turns.replies), reply.reward)])
+        if reply.token_ids is None:
+            row.response = replace(before, truncated=not reply.fits, turns=turns)
+            self._end(row, complete_turns=len(turns.replies) + 1)
+            return
+        length, added = len(before.token_ids), len(reply.token_ids)
         row.response = replace(
             before,
             token_ids=before.token_ids + reply.token_ids,
             log_probs=before.log_probs + [0.0] * added,
             experts=before.experts + bytes(len(before.experts) // length * added),
-            turns=Turns([*before.turns.replies, (length, length + added)]),
+            turns=Turns([*turns.replies, (length, length + added)], rewards=turns.rewards),
         )
-        self._generate(key)
+        self._generate(row)
 
-    def _end(self, key: RowKey, truncated: bool, failure: tuple[Status, str] | None = None) -> None:
-        row = self._rows[key]
-        turns = Turns(row.response.turns.replies, failure=failure)
-        row.response = replace(row.response, truncated=truncated, finished=True, turns=turns)
-        self._ended.add(key[0])
+    def _finish(self, row: _Row, failure: tuple[Status, str] | None = None, grade: Grade | None = None) -> None:
+        turns = Turns(row.response.turns.replies, failure=failure, rewards=row.response.turns.rewards, grade=grade)
+        row.response = replace(row.response, finished=True, turns=turns)
+        self._ended.append(row)
+        self._close_episode(row)
+
+    def _close_episode(self, row: _Row) -> None:
         if row.episode:
             row.episode.close()
-
-    def _keys(self, id: int) -> list[RowKey]:
-        return [(id, number) for number in range(len(self._rows[id, 0].request.seeds))]
+            row.episode = None
 
     def _forget(self, id: int) -> list[Response]:
-        rows = {key: self._rows[key] for key in self._keys(id)}
-        for key, row in rows.items():
-            del self._rows[key]
-            self._awaiting.pop(key, None)
-            if row.call:
-                row.call.cancel()
-            if row.episode:
-                row.episode.close()
-        self._ended.discard(id)
-        return [row.response for row in rows.values()]
+        rows = self._groups.pop(id)
+        for row in rows:
+            self._generating.pop(row.id, None)
+            self._awaiting.pop(row.id, None)
+            self._calls.drop(row.id)
+            self._close_episode(row)
+        self._ended = [row for row in self._ended if row.request.id != id]
+        return [row.response for row in rows]

@@ -38,6 +38,7 @@ def open_dump(
             columns |= dict.fromkeys(("data_source", "prompt", "response", "status", "error", "answer", "filter"), text)
             columns |= {"score": number, "acc": number, "truncated": pa.bool_(), "kept": pa.bool_()}
             columns |= dict.fromkeys(("turns", "replies"), pa.list_(text))
+            columns["turn_rewards"] = pa.list_(number)
             per_token = pa.list_(pa.float32())
             columns |= dict.fromkeys(("log_probs", "advantages", "process_rewards"), per_token)
             columns["token_ids"] = pa.list_(pa.int32())

@@ -32,6 +32,14 @@ class SampledReply:
 
 
 @dataclass(frozen=True)
+class SampledTurnReward:
+    """The reward that an environment gave to the turn whose last token has the index `end`."""
+
+    end: int
+    reward: float
+
+
+@dataclass(frozen=True)
 class SampledResponse:
     """A response with its credit. `pieces` has each token's text, and each kind of credit a value for each token."""
 
@@ -46,6 +54,7 @@ class SampledResponse:
     replies: Sequence[SampledReply] = ()
     credit: Mapping[str, list[float]] = field(default_factory=dict)
     """The advantages that each source in the `credit` section gave, before its weight."""
+    turn_rewards: Sequence[SampledTurnReward] = ()
 
     def __post_init__(self) -> None:
         for values in (self.advantages, self.process_rewards, *self.credit.values()):
@@ -96,12 +105,14 @@ def read_samples(path: Path) -> Iterator[dict[str, Any]]:
 
 def _encode(response: SampledResponse) -> dict[str, Any]:
     rewards, steps = response.process_rewards, response.steps
+    turn_rewards = [{"end": each.end, "reward": _short(each.reward)} for each in response.turn_rewards]
     return {
         "pieces": response.pieces,
         "acc": None if response.acc is None else _short(response.acc),
         "score": _short(response.score),
         **({"components": response.components} if response.components else {}),
         **({"replies": list(map(vars, response.replies))} if response.replies else {}),
+        **({"turn_rewards": turn_rewards} if turn_rewards else {}),
         "truncated": bool(response.truncated),
         "advantages": [_short(value) for value in response.advantages],
         "process_rewards": None if rewards is None else [_short(value) for value in rewards],

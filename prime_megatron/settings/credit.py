@@ -7,7 +7,7 @@ from pydantic import ConfigDict, JsonValue, StringConstraints
 from prime_megatron.settings.hooks import or_own
 from prime_megatron.settings.section import Section
 
-BUILT_IN_SOURCES = ("implicit", "judge", "prm", "teacher", "critic", "monte_carlo")
+BUILT_IN_SOURCES = ("implicit", "judge", "prm", "teacher", "critic", "monte_carlo", "turns")
 # It becomes a part of metric names and of folder names.
 SourceName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,39}$")]
 

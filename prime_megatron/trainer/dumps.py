@@ -96,11 +96,13 @@ def _step_scores(steps: StepRewards, row: int) -> list[float | None]:
     return [score if was_read else None for score, was_read in pairs]
 
 
-def turn_columns(response: Response, tokenizer: Tokenizer, has_environment: bool) -> dict[str, list[str]]:
+def turn_columns(response: Response, tokenizer: Tokenizer, has_environment: bool) -> dict[str, list]:
     if not has_environment:
         return {}
     replies, turns = zip(*response.transcript.turns(), strict=True)
+    rewards = dict(response.turns.rewards)
     return {
         "turns": [tokenizer.decode(ids, TAGS) for ids in turns],
         "replies": list(map(tokenizer.decode, replies[1:])),
+        "turn_rewards": [rewards.get(number) for number in range(len(turns))],
     }

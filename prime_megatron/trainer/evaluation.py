@@ -134,7 +134,9 @@ def _print_figures(
     if is_greedy and settings.n > 1:
         print("Warning: a prompt's greedy responses are all alike, so pass@k tells nothing. Set eval.temperature=1.")
     if config.rollout.has_environment:
-        print(f"A response has {turn_metrics('val', groups)['val/turns']:.2f} turns on average.")
+        turns = turn_metrics("val", groups)
+        earned = f", whose rewards add up to {turns['val/turn_reward']:.4g}" if "val/turn_reward" in turns else ""
+        print(f"A response has {turns['val/turns']:.2f} turns on average{earned}.")
 
 
 def _new_folder(parent: Path) -> Path:

@@ -7,7 +7,7 @@ from torch import Tensor
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.rollout.generation import Rollout
 from prime_megatron.rollout.groups import grades_of
-from prime_megatron.runs.samples import SampledGroup, SampledReply, SampledResponse, SampledStep
+from prime_megatron.runs.samples import SampledGroup, SampledReply, SampledResponse, SampledStep, SampledTurnReward
 from prime_megatron.trainer.credit import Credit
 
 MAX_GROUND_TRUTH_CHARACTERS = 1000  # a code task's is all its tests
@@ -26,10 +26,13 @@ def sampled_groups(
             values = zip(scored.steps[row].ends, scores.tolist(), scored.weights[row].tolist(), strict=False)
             steps = [SampledStep(*step) for step in values]
         pieces: list[str] = []
-        replies = []
+        replies, turn_ends = [], []
         for number, (reply, turn) in enumerate(batch.transcript(row).turns()):
             replies += [SampledReply(len(pieces) - 1, tokenizer.decode(reply))] * (number > 0)
             pieces += tokenizer.pieces(turn)
+            turn_ends.append(len(pieces) - 1)
+        arrays = rollout.kept[row // batch.n].tokens
+        rewards = arrays.turns[row % batch.n].rewards if arrays and arrays.turns else ()
         return SampledResponse(
             pieces=pieces,
             acc=batch.acc[row].item() if has_accuracy else math.nan,
@@ -41,6 +44,7 @@ def sampled_groups(
             components=grades[row].components,
             replies=replies,
             credit={name: own[tokens].tolist() for name, own in credit.by_source.items()},
+            turn_rewards=[SampledTurnReward(turn_ends[number], reward) for number, reward in rewards],
         )
 
     return [

@@ -9,7 +9,7 @@ from torch import Tensor
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.data.tool_calls import code_block
 from prime_megatron.data.transcript import Transcript
-from prime_megatron.rewards.task import Status
+from prime_megatron.rewards.task import Grade, Status
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,12 @@ class Turns(NamedTuple):
     """Where each of the environment's messages starts and ends among the tokens. Their log-probs are 0."""
     awaits_reply: bool = False
     failure: tuple[Status, str] | None = None
+    rewards: Sequence[tuple[int, float]] = ()
+    """The number, counted from 0, and the reward of each turn to which the environment gave one."""
+    turns_to_grade: int | None = None
+    """While a response that has ended awaits the environment's grade: how many of its turns are complete."""
+    grade: Grade | None = None
+    """The environment's own grade of the finished response, if it gives one."""
 
 
 @dataclass(frozen=True)
