@@ -12,6 +12,7 @@ from prime_megatron.cli.data_sft import describe_demonstrations
 from prime_megatron.config import load_config
 from prime_megatron.data import answers
 from prime_megatron.data.dataset import Dataset
+from prime_megatron.data.environment_class import environment_traits
 from prime_megatron.data.layouts import is_stepwise, known_columns
 from prime_megatron.data.rows import as_row, unpack
 from prime_megatron.data.sources import find_sources
@@ -42,13 +43,21 @@ def main(arguments: Namespace) -> None:
     if arguments.sft:
         _print(*describe_demonstrations(arguments.files, config.prompting, config.rollout, tokenizer), arguments.json)
     else:
-        describe(arguments.files, config.prompting, arguments.json, tokenizer)
+        describe(
+            arguments.files, config.prompting, arguments.json, tokenizer, environment_traits(config.rollout).grades
+        )
 
 
-def describe(files: Sequence[str], config: DataConfig, as_json: bool, tokenizer: Tokenizer | None = None) -> None:
+def describe(
+    files: Sequence[str],
+    config: DataConfig,
+    as_json: bool,
+    tokenizer: Tokenizer | None = None,
+    environment_grades: bool = False,
+) -> None:
     """Print how files are understood. Over-long prompts are counted only with a `tokenizer`."""
     stepwise = not config.columns.question and _holds_steps(files, config)
-    _print(*(_solutions(files) if stepwise else _prompts(files, config, tokenizer)), as_json)
+    _print(*(_solutions(files) if stepwise else _prompts(files, config, tokenizer, environment_grades)), as_json)
 
 
 def _print(summary: Summary, notes: list[str], as_json: bool) -> None:
@@ -81,11 +90,13 @@ def _holds_steps(files: Sequence[str], config: DataConfig) -> bool:
         return False  # loading the prompts names the row
 
 
-def _prompts(files: Sequence[str], config: DataConfig, tokenizer: Tokenizer | None) -> tuple[Summary, list[str]]:
+def _prompts(
+    files: Sequence[str], config: DataConfig, tokenizer: Tokenizer | None, environment_grades: bool
+) -> tuple[Summary, list[str]]:
     dataset = Dataset.load(files, config)
     others = [name for name in config.val_files if name not in files]
     validation = Dataset.load(others, config) if others else None
-    notes = dataset.notes()
+    notes = dataset.notes(environment_grades)
     as_training = config.model_copy(update={"train_files": list(files)})
     if held_out := int(dataset.also_in_validation(as_training, validation).sum()):
         notes.append(f"Rows that are also in data.val_files, and that training leaves out: {held_out:,}.")

@@ -13,6 +13,7 @@ from prime_megatron.config.sources import NamedSource, create_sources, model_rol
 from prime_megatron.credit.implicit import Implicit
 from prime_megatron.credit.prm import StepPrm
 from prime_megatron.credit.teacher import Teacher
+from prime_megatron.data.environment_class import environment_traits
 from prime_megatron.recipes.rloo import Rloo
 from prime_megatron.settings.usage import (
     AUDIT,
@@ -103,6 +104,10 @@ class Situation:
     def offloads(self, key: str) -> bool:
         """Whether the run has a model that this key of `offload` applies to."""
         return any(role.offload_key == key for role in model_roles(self.config, self._sources))
+
+    @property
+    def environment_grades(self) -> bool:
+        return environment_traits(self.config.rollout).grades
 
     @property
     def has_own_recipe(self) -> bool:

@@ -145,7 +145,7 @@ class Dataset:
                 start += len(chunk)
         return dict(counts.most_common())
 
-    def notes(self) -> list[str]:
+    def notes(self, environment_grades: bool = False) -> list[str]:
         """Return the lines that describe the dataset at the start of a run."""
         files = [
             f"{file['name']}: {file['rows']:,} rows, layout {' and '.join(file['layouts'])}" for file in self.files()
@@ -161,7 +161,9 @@ class Dataset:
             notes.append(f"Duplicate rows: {duplicates:,}. They are kept; data.drop_duplicates=true leaves them out.")
         if self.conflicting_prompts:
             notes.append(f"Prompts that occur with different answers: {self.conflicting_prompts:,}.")
-        if self.missing_answers:
+        if self.missing_answers and environment_grades:
+            notes.append(f"Rows with no answer: {self.missing_answers:,}. The environment's grade() needs none.")
+        elif self.missing_answers:
             notes.append(
                 f"Rows with no answer: {self.missing_answers:,}. The first: {self._place(self._unanswered[0])}."
             )

@@ -28,6 +28,8 @@ def doctor(config: Config | None, heartbeat: Heartbeat) -> None:
         check_together("run.dir", partial(folders.shared_run_folder, config.run.dir, gather))
     check("math verifier", grading.math_verifier)
     check("code sandbox", grading.code_sandbox)
+    if config and config.rollout.environment_class:
+        check("environment", partial(grading.environment_class, config.rollout))
     check_together("network interfaces", partial(network.interfaces, gather))
     check_together("all-reduce in a node", partial(network.within_nodes, device, gather))
     check_together("all-reduce between nodes", partial(network.between_nodes, device, gather))

@@ -1,13 +1,15 @@
-"""The built-in verifiers, each shown a right and a wrong response."""
+"""The built-in verifiers, each shown a right and a wrong response, and the environment that may replace them."""
 
 from typing import Any
 
+from prime_megatron.data.environment_class import environment_traits
 from prime_megatron.data.prompt import Prompt
 from prime_megatron.doctor.examination import Finding
 from prime_megatron.errors import RunError
 from prime_megatron.rewards.grading import Grader
 from prime_megatron.rewards.sandbox import sandbox_report
 from prime_megatron.settings.reward import RewardConfig
+from prime_megatron.settings.rollout import RolloutConfig
 
 
 def math_verifier() -> Finding:
@@ -22,6 +24,16 @@ def code_sandbox() -> Finding:
     program = "```python\nprint(int(input()) {})\n```"
     _tell_apart("code", {"inputs": ["3\n"], "outputs": ["6\n"]}, program.format("* 2"), program.format("+ 2"))
     return Finding("ok", f"{tier}: {guards}")
+
+
+def environment_class(rollout: RolloutConfig) -> Finding:
+    """Import the user's environment. No instance is made, since that needs a real row and may have side effects."""
+    grader = (
+        "its grade() gives the outcome, so rows need no answer"
+        if environment_traits(rollout).grades
+        else "it has no grade(), so the grader reads the last turn"
+    )
+    return Finding("ok", f"{rollout.environment} loads; {grader}")
 
 
 def _tell_apart(ability: str, ground_truth: Any, right: str, wrong: str) -> None:

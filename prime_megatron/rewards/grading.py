@@ -15,8 +15,15 @@ if TYPE_CHECKING:
 class Grader:
     """One rank's grading processes. Raises `UserError` for a bad `reward.function`, or code tasks with no sandbox."""
 
-    def __init__(self, config: RewardConfig, *, needs_code: bool, ranks_on_node: int = 1) -> None:
+    def __init__(
+        self, config: RewardConfig, *, needs_code: bool, ranks_on_node: int = 1, environment_grades: bool = False
+    ) -> None:
+        """With `environment_grades`, no process is started: only the environment's failures come here."""
         settings, self._wrong_score = config.model_dump(), config.wrong_score
+        self._environment_grades = environment_grades
+        if environment_grades:
+            self._pool = Pool(settings, 1)
+            return
         if config.function:
             self._verifier = config.function
             if needs_code:
@@ -38,6 +45,8 @@ class Grader:
                 raise
 
     def describe(self) -> str:
+        if self._environment_grades:
+            return "by the environment's grade()"
         size = self._pool.size
         return f"{size} grading process{'es' if size > 1 else ''} a rank, running {self._verifier}"
 

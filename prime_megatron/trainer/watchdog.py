@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from prime_megatron.config import Config
+from prime_megatron.data.environment_class import environment_traits
 from prime_megatron.errors import RunError
 from prime_megatron.rollout.groups import Group, grades_of
 from prime_megatron.workers.engine_gap import EngineGap
@@ -61,6 +62,7 @@ class Watchdog:
     def _cause(self, groups: Sequence[Group], has_advantages: bool) -> str:
         config, grades = self._config, grades_of(groups)
         truncated = fmean(each for group in groups for each in group.truncated)
+        environment_grades = environment_traits(config.rollout).grades
         cut_off = f"{truncated:.0%} of the responses hit data.max_response_length"
         if has_advantages:
             if config.algorithm.overlong_filtering and truncated:
@@ -70,11 +72,13 @@ class Watchdog:
             return f"algorithm.advantage is none, and the sources of credit ({', '.join(config.credit)}) give 0."
         if any(len({grade.score for grade in group.grades}) > 1 for group in groups):
             return "the scores differ, and none of that reaches the advantages. Check the keys of `algorithm`."
-        if all(group.prompt.ground_truth is None for group in groups):
+        if all(group.prompt.ground_truth is None for group in groups) and not environment_grades:
             return "no prompt has an answer. If the answers' column was not recognised, set data.columns.answer."
         if all(grade.acc == 0 for grade in grades):
             if truncated >= 0.5:
                 return f"every response is wrong, and {cut_off}. Raise that length, or warm up with `sft`."
+            if environment_grades:
+                return "the environment grades every response as wrong. Use easier problems, or warm up with `sft`."
             return (
                 "every response is wrong. Compare the report's samples with the answer format that the verifier "
                 "expects, use easier problems, or warm up with `sft`."

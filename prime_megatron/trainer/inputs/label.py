@@ -7,6 +7,7 @@ from typing import Any
 from prime_megatron.config import Config
 from prime_megatron.config.keys import by_dotted_key, usage_of
 from prime_megatron.data.dataset import Dataset
+from prime_megatron.data.environment_class import environment_traits
 from prime_megatron.data.stream import PromptStream
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.turn_format import TurnFormat
@@ -15,6 +16,7 @@ from prime_megatron.runs.labels import LabelFolder
 from prime_megatron.settings.usage import LABEL, REGENERATES
 from prime_megatron.trainer.inputs.identity import Identity, with_contents
 from prime_megatron.trainer.inputs.models import fetch_command_model
+from prime_megatron.trainer.inputs.reward_sources import has_own_grader
 
 # The rows count by their fingerprint, wherever their files are. A round's size does not change what it samples.
 _FREE_KEYS = ("data.train_files", "data.val_files", "data.prompts_per_step")
@@ -37,7 +39,7 @@ class LabelInputs:
     @classmethod
     def load(cls, config: Config) -> "LabelInputs":
         dataset = Dataset.load(config.data.train_files, config.data)
-        if not config.reward.function:
+        if not has_own_grader(config):
             dataset.require_answers("`label` judges a step by whether its completions reach the answer")
         dataset.hold_out(
             config.data, Dataset.load(config.data.val_files, config.data) if config.data.val_files else None
@@ -56,4 +58,5 @@ class LabelInputs:
         identity |= {f"the contents of {key}": contents[key] for key in _OWN_FILES if key in contents}
         out = LabelFolder(config.run.dir / "label")
         out.read_progress(identity)
-        return cls(folder, tokenizer, prompts, dataset.has_code, [*dataset.notes(), *prompts.notes()], out, identity)
+        notes = [*dataset.notes(environment_traits(config.rollout).grades), *prompts.notes()]
+        return cls(folder, tokenizer, prompts, dataset.has_code, notes, out, identity)

@@ -4,16 +4,23 @@ from prime_megatron.config import Config
 from prime_megatron.config.sources import NamedSource, create_sources
 from prime_megatron.credit.implicit import Implicit
 from prime_megatron.credit.source import RewardSource
+from prime_megatron.credit.turns import TurnCredit
 from prime_megatron.data.dataset import Dataset
+from prime_megatron.data.environment_class import environment_traits
 from prime_megatron.errors import UserError
 from prime_megatron.recipes import Dapo, Distill, Prime, Pure
 from prime_megatron.recipes.arguments import advantages_of
 from prime_megatron.settings.hooks import load_hook
 
 
+def has_own_grader(config: Config) -> bool:
+    """Return whether a reward function or the environment's `grade()` grades. Rows then need no answer."""
+    return bool(config.reward.function) or environment_traits(config.rollout).grades
+
+
 def check_answers(config: Config, train: Dataset) -> None:
-    """Refuse data that leaves the built-in verifiers nothing to compare with. Your own function may need no answers."""
-    if config.reward.function or not (why := _why_answers_are_needed(config)):
+    """Refuse data that leaves the built-in verifiers nothing to compare with."""
+    if has_own_grader(config) or not (why := _why_answers_are_needed(config)):
         return
     if unread := files_without_answer_column(train):
         raise UserError(
@@ -62,6 +69,15 @@ def files_without_answer_column(dataset: Dataset) -> list[str]:
         for file in dataset.files()
         if file["layouts"] and all("-> no answer" in layout for layout in file["layouts"])
     ]
+
+
+def check_turns_are_taken(config: Config) -> None:
+    """Refuse turn credit in a run whose responses have one turn."""
+    for each in create_sources(config):
+        if isinstance(each.source, TurnCredit) and not config.rollout.has_environment:
+            raise UserError(
+                f"credit.{each.name} compares turns, which needs a rollout.environment and a rollout.max_turns above 1."
+            )
 
 
 def check_process_rewards_are_read(config: Config) -> None:

@@ -8,6 +8,7 @@ from prime_megatron.config import Config
 from prime_megatron.config.sources import model_roles
 from prime_megatron.credit.roles import Role
 from prime_megatron.data.dataset import Dataset
+from prime_megatron.data.environment_class import environment_traits
 from prime_megatron.data.mix import Mix
 from prime_megatron.data.stream import PromptStream
 from prime_megatron.data.tokenizer import Tokenizer
@@ -21,7 +22,9 @@ from prime_megatron.trainer.inputs.models import fetch_command_model, fetch_role
 from prime_megatron.trainer.inputs.reward_sources import (
     check_answers,
     check_process_rewards_are_read,
+    check_turns_are_taken,
     files_without_answer_column,
+    has_own_grader,
 )
 
 
@@ -47,6 +50,7 @@ class Inputs:
         train = Dataset.load(config.data.train_files, config.data)
         if not Checkpoints(config.run.dir).steps():  # a run that is under way cannot change these settings
             check_process_rewards_are_read(config)
+            check_turns_are_taken(config)
             check_answers(config, train)
         validation = Dataset.load(config.data.val_files, config.data) if config.data.val_files else None
         train.hold_out(config.data, validation)
@@ -56,7 +60,7 @@ class Inputs:
         names, weights = config.data.train_files, config.data.weights
         mix = Mix(names, train.rows_of_entries(len(names)), weights) if weights else None
         stream = PromptStream(train, tokenizer, config.prompting, config.run.seed, mix)
-        notes = [*train.notes(), *stream.notes(), *([mix.note] if mix else [])]
+        notes = [*train.notes(environment_traits(config.rollout).grades), *stream.notes(), *([mix.note] if mix else [])]
         held_out = validation_stream(validation, tokenizer, config, notes) if validation else None
         notes += [f"Validation: {note}" for note in (held_out.notes() if held_out else ())]
 
@@ -68,7 +72,7 @@ class Inputs:
         fingerprints["data.train_files"] = train.fingerprint
         identity = Identity("train", fingerprints, earlier_data=train.earlier_fingerprints)
         config, warnings = with_prm_formats(config, roles, folders)
-        if validation and not config.reward.function:
+        if validation and not has_own_grader(config):
             warnings += [
                 f"{name} has no column that is recognised as the answer, so it counts in no held-out figure. Name that "
                 "column in data.columns.answer."
@@ -92,7 +96,7 @@ class EvalInputs:
     def load(cls, config: Config) -> "EvalInputs":
         dataset = Dataset.load(config.data.val_files, config.data)
         tokenizer = Tokenizer(fetch_model(config.model.path, weights=False))
-        notes = dataset.notes()
+        notes = dataset.notes(environment_traits(config.rollout).grades)
         prompts = validation_stream(dataset, tokenizer, config, notes)
         notes += prompts.notes()
         return cls(fetch_command_model(config, "eval"), tokenizer, prompts, dataset.has_code, notes)
@@ -107,4 +111,5 @@ def validation_stream(dataset: Dataset, tokenizer: Tokenizer, config: Config, no
 
 
 def open_grader(config: Config, needs_code: bool) -> Grader:
-    return Grader(config.reward, needs_code=needs_code, ranks_on_node=local_world_size())
+    grades = environment_traits(config.rollout).grades
+    return Grader(config.reward, needs_code=needs_code, ranks_on_node=local_world_size(), environment_grades=grades)
