@@ -1,6 +1,7 @@
 """Turns the config into calls of the sampler: starting it, a step's groups, an evaluation's, and completions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -68,6 +69,16 @@ def environment_notes(engine: Engine) -> list[str]:
     """Describe the engine's environment for the log, if this rank has one."""
     environment = engine.environment if isinstance(engine, TurnEngine) else None
     return [f"Environment: {environment.describe()}."] if environment else []
+
+
+@contextmanager
+def closing_environment(engine: Engine) -> Iterator[None]:
+    """End the environment's instances after an error too. Unlike closing the engine, that needs no other rank."""
+    try:
+        yield
+    finally:
+        if isinstance(engine, TurnEngine) and engine.environment:
+            engine.environment.close()
 
 
 def step_window(sections: RolloutSections, lag: int = 0) -> Window:

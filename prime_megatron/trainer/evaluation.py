@@ -30,7 +30,7 @@ from prime_megatron.rewards.failures import FailureWarnings
 from prime_megatron.rewards.statistics import ALL, SourceSummary, print_summary, summarise
 from prime_megatron.rollout.engines import choose_engine
 from prime_megatron.rollout.groups import Group, check_groups, grades_of, turn_metrics
-from prime_megatron.rollout.sampling import environment_notes, sample_validation, start_sampler
+from prime_megatron.rollout.sampling import closing_environment, environment_notes, sample_validation, start_sampler
 from prime_megatron.rollout.sections import RolloutSections
 from prime_megatron.runs.checkpoints import Damaged, is_checkpoint_model
 from prime_megatron.runs.integrity import find_damage
@@ -77,11 +77,12 @@ def evaluate(config: Config, supervision: Supervision) -> Path:
         sampler = start_sampler(sections, folder, architecture, tokenizer, grader, supervision.heartbeat, lambda: False)
         if leads and (notes := environment_notes(sampler.engine)):
             print(printable(notes[0]))
-        sampler.engine.wake((name, tensor.to(device, dtype)) for name, tensor in weights)
-        supervision.heartbeat.beat("eval")
-        groups = sample_validation(sampler, sections, inputs.prompts, True, show_progress)
-        check_groups(groups)
-        sampler.engine.close()
+        with closing_environment(sampler.engine):
+            sampler.engine.wake((name, tensor.to(device, dtype)) for name, tensor in weights)
+            supervision.heartbeat.beat("eval")
+            groups = sample_validation(sampler, sections, inputs.prompts, True, show_progress)
+            check_groups(groups)
+            sampler.engine.close()
     return gather(_write(config, groups, inputs) if leads else folder)[0]
 
 

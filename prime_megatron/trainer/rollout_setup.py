@@ -14,7 +14,7 @@ from prime_megatron.rewards.grading import Grader
 from prime_megatron.rollout.colocated import ColocatedGeneration
 from prime_megatron.rollout.generation import Generation
 from prime_megatron.rollout.remote import RemoteGeneration, TrainerHooks
-from prime_megatron.rollout.sampling import environment_notes, start_sampler
+from prime_megatron.rollout.sampling import closing_environment, environment_notes, start_sampler
 from prime_megatron.rollout.sections import RolloutSections
 from prime_megatron.rollout.server import RolloutServer
 from prime_megatron.trainer.context import Context
@@ -49,8 +49,9 @@ def open_generation(context: Context, inputs: Inputs, channel: RolloutChannel | 
         context.log.say(f"Grading: {grader.describe()}.")
         generation = colocated_generation(context, inputs, grader)
         context.log.say(*environment_notes(generation.engine))
-        yield generation
-        generation.close()
+        with closing_environment(generation.engine):
+            yield generation
+            generation.close()
 
 
 def colocated_generation(context: Context, inputs: Inputs, grader: Grader) -> ColocatedGeneration:

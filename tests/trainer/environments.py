@@ -65,3 +65,36 @@ class OneWaitsForTheOthers:
 
 def steps_without_replies(steps):
     return [0.5 if "a" in step else -0.5 for step in steps]
+
+
+class Corridor:
+    """A turn with more `a` than `b` moves right, and any other left. The goal is place 2, and a reply is the place.
+
+    Standing still at the wall earns no reward at all.
+    """
+
+    def __init__(self, question):
+        self.place, self.moves = int(question[0]) % 2, 0
+
+    def step(self, text):
+        before, self.moves = self.place, self.moves + 1
+        self.place = max(before + (1 if text.count("a") > text.count("b") else -1), 0)
+        if self.place == before:
+            return "0"
+        return {"reply": None if self.place == 2 else str(self.place), "reward": 0.5 if self.place > before else -0.25}
+
+    def grade(self):
+        return {"score": 2.0 * (self.place == 2), "acc": self.place == 2, "moves": self.moves}
+
+
+class FailsToGrade(Corridor):
+    def grade(self):
+        if self.moves == 3:
+            raise KeyError("no such score")
+        return super().grade()
+
+
+class EndlessCorridor(Corridor):
+    def step(self, text):
+        result = super().step(text)
+        return result if isinstance(result, str) else result | {"reply": str(min(self.place, 3))}
