@@ -41,8 +41,11 @@ class PromptStream:
 
     def at(self, position: int) -> Prompt | None:
         """Return the prompt at a position, or None if it is over-long or held out."""
-        index = self._index(position)
-        return None if self._dataset.held_out[index] else self._prompt(index)
+        return self.of_row(self._index(position))
+
+    def of_row(self, row: int) -> Prompt | None:
+        """Return a row's prompt, or None if there is no such row, or it is over-long or held out."""
+        return self._prompt(row) if 0 <= row < len(self) and not self._dataset.held_out[row] else None
 
     def with_question(self, prompt: Prompt, question: str, max_tokens: int | None = None) -> Prompt:
         """Render a prompt's row again with another question. Its instruction, tools and other messages stay.

@@ -92,6 +92,9 @@ class AlgorithmConfig(Section):
     overlong_buffer: OverlongBufferConfig = OverlongBufferConfig()
     overlong_filtering: bool = False
     """Leave truncated responses out of the policy loss. They still count in their group's statistics."""
+    warm_up_from: Annotated[str | None, FREE] = None
+    """A run with `tracking.dump_rollouts` and the same data. A source whose models have had no update first learns
+    from each of its steps, where `batch.log_probs` are the stored ones."""
 
     @property
     def title(self) -> str:
