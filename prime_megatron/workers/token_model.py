@@ -14,6 +14,7 @@ from prime_megatron.credit.roles import Role
 from prime_megatron.data.batch import Batch, row_mask
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.transfer import to_device
+from prime_megatron.models.prm_format import VALUE_MODEL_KEY
 from prime_megatron.settings.optimizer import OptimizerConfig
 from prime_megatron.workers.language import LanguageWorker, Lora, Metrics, Scoring, mean_over_updates, sequences_of
 
@@ -58,6 +59,8 @@ class TokenModelWorker(LanguageWorker):
     ) -> None:
         super().__init__(role, folder, scoring, lora)
         self._learning_rate = learning_rate
+        if role.head == "value":
+            self.model.config_changes = {**self.model.config_changes, VALUE_MODEL_KEY: True}
 
     def outputs(self, batch: Batch) -> Tensor:
         if self.role.head == "language":

@@ -13,6 +13,7 @@ from prime_megatron.config.sources import model_roles
 from prime_megatron.data.batch import row_mask
 from prime_megatron.errors import UserError
 from prime_megatron.trainer.context import Context
+from prime_megatron.trainer.inputs.prm import ScoreInputs
 from prime_megatron.trainer.rl import open_trainer
 from tests.ranks import on_ranks
 from tests.toy import make_toy, read_metrics, read_weights, train_toy
@@ -98,6 +99,17 @@ def test_the_critic_learns_alone_first_and_a_run_resumes_exactly(toy, unbroken, 
     assert records[0]["credit/critic/value_mean"] == 0.5 != records[1]["credit/critic/value_mean"]
     assert main(["export", str(run), str(tmp_path / "out"), "--model", "critic.model"]) == 0
     torch.testing.assert_close(read_weights(tmp_path / "out"), read_weights(run / CRITIC))
+    for critic in (tmp_path / "out", run / CRITIC):
+        with pytest.raises(UserError, match="is a critic"):
+            train_toy(toy, tmp_path / "pure", "algorithm.name=pure", f"reward_model.path={critic}")
+    assert "value_model" not in (run / "model/config.json").read_text()
+
+
+def test_score_refuses_a_critic(toy, unbroken, tmp_path):
+    (tmp_path / "steps.jsonl").write_text('{"prompt": "01", "completions": ["a"], "labels": [true]}\n')
+    settings = [f"reward_model.path={unbroken['whole'] / CRITIC}", f"data.val_files={tmp_path / 'steps.jsonl'}"]
+    with pytest.raises(UserError, match="is a critic"):
+        ScoreInputs.load(load_config(toy, settings))
 
 
 def in_layouts(toy, folder):
