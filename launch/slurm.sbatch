@@ -16,7 +16,7 @@
 # CONTAINER          the image to run in (none)
 # CONTAINER_RUNTIME  pyxis (the default) or apptainer
 # CONTAINER_MOUNTS   SOURCE:TARGET,... besides RUN_DIR and the working directory
-# MAX_RETRIES        requeues in a row without a new checkpoint (2)
+# MAX_RETRIES        requeues in a row without a new checkpoint or new labels (2)
 # MASTER_PORT        a free port on the first node (derived from the job's id)
 set -uo pipefail
 
@@ -56,8 +56,22 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-900} PYT
 export PRIME_MEGATRON_FAILURE_FILE=$run_dir/slurm/$SLURM_JOB_ID.failure
 rm -f "$PRIME_MEGATRON_FAILURE_FILE"
 
-newest_checkpoint() { find "$run_dir/checkpoints" -maxdepth 1 -name 'step_*' 2>/dev/null | sort -V | tail -n 1; }
-checkpoint_before=$(newest_checkpoint)
+# The file that tells a finished run from a stopped one. The other commands do not stop before their end.
+job_command=$1
+case $job_command in
+train | train-prm | sft) finished_file=$run_dir/FINISHED ;;
+label) finished_file=$run_dir/label/FINISHED ;;
+*) finished_file= ;;
+esac
+
+saved_so_far() {
+    if [[ $job_command == label ]]; then
+        grep -s '"position": [1-9]' "$run_dir/label/progress.json"
+    else
+        find "$run_dir/checkpoints" -maxdepth 1 -name 'step_*' 2>/dev/null | sort -V | tail -n 1
+    fi
+}
+saved_before=$(saved_so_far)
 
 # USR1 would kill torchrun, so only this shell gets the time-limit warning, and tells the ranks through a file.
 warned=false
@@ -83,7 +97,7 @@ status=$?
 trap '' USR1
 rm -f "$run_dir/STOP"
 
-if ((status == 0)) && [[ $warned == false || -e $run_dir/FINISHED || $1 != train* ]]; then
+if ((status == 0)) && [[ $warned == false || -z $finished_file || -e $finished_file ]]; then
     say "done"
     exit 0
 fi
@@ -106,9 +120,9 @@ fi
 
 retries_file=$run_dir/slurm/$SLURM_JOB_ID.retries
 retries=0
-[[ $(newest_checkpoint) != "$checkpoint_before" ]] || retries=$(($(cat "$retries_file" 2>/dev/null) + 1))
+[[ $(saved_so_far) != "$saved_before" ]] || retries=$(($(cat "$retries_file" 2>/dev/null) + 1))
 if ((retries > ${MAX_RETRIES:-2})); then
-    say "giving up: $retries attempts in a row saved no checkpoint; the last had exit status $status"
+    say "giving up: $retries attempts in a row saved nothing new; the last had exit status $status"
     exit $((status ? status : 1))
 fi
 echo "$retries" >"$retries_file"

@@ -47,6 +47,13 @@ class RunFolder:
         self.path, self.checkpoints = path, Checkpoints(path)
         self.stop_file, self._finished_file = path / "STOP", path / "FINISHED"
 
+    def has_stop_file(self, since: float) -> bool:
+        """Return whether a STOP file has been written since this time. An older one was meant for another process."""
+        try:
+            return self.stop_file.stat().st_mtime >= since
+        except FileNotFoundError:
+            return False
+
     def export_of(self, role: str) -> Path:
         return self.path / EXPORT_FOLDERS.get(role, f"{CREDIT_MODELS}/{role}")
 

@@ -35,6 +35,7 @@ class LabelFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.steps_file, self._progress_file = path, path / "steps.jsonl", path / "progress.json"
+        self._finished_file = path / "FINISHED"
 
     def read_progress(self, identity: dict[str, Any]) -> LabelProgress:
         """Return the progress so far, without writing. Labels that were made under another `identity` are refused."""
@@ -63,6 +64,7 @@ class LabelFolder:
     def begin(self, progress: LabelProgress) -> None:
         """Drop the solutions of a round that did not end."""
         with writing(self.path):
+            self._finished_file.unlink(missing_ok=True)
             self._save(progress)
             self.steps_file.touch()
             os.truncate(self.steps_file, progress.size)
@@ -76,6 +78,11 @@ class LabelFolder:
             progress.size = file.tell()
         with writing(self._progress_file):
             self._save(progress)
+
+    def finish(self) -> None:
+        """Mark the labels as complete, so that a SLURM job is not requeued."""
+        with writing(self._finished_file):
+            self._finished_file.touch()
 
     def _save(self, progress: LabelProgress) -> None:
         with replacing(self._progress_file) as partial:

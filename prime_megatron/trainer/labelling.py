@@ -19,7 +19,7 @@ from prime_megatron.data.steps import Steps, transcript_steps
 from prime_megatron.data.transcript import Transcript
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import choose_dtype, first_ranks_first, gather, join_world
-from prime_megatron.errors import RunError, UserError
+from prime_megatron.errors import RunError, StopRequested, UserError
 from prime_megatron.models.files import WeightReader
 from prime_megatron.models.stored import WHOLE
 from prime_megatron.rewards.failures import FailureWarnings
@@ -131,6 +131,7 @@ class Labeller:
                 [solution.prefix(step) for solution, step in wanted],
                 self._settings.completions,
                 "label",
+                may_stop=True,
                 progress=lambda graded: self._show_progress(f"{graded:,} of {len(wanted):,} steps completed"),
             )
             if done.acc.isnan().any():
@@ -145,7 +146,11 @@ def label(config: Config, supervision: Supervision) -> Path:
     """Label on every rank, from where an earlier attempt ended. Rank 0 writes the file, whose path is returned."""
     inputs = first_ranks_first(lambda: LabelInputs.load(config))
     join_world()
-    out, leads = inputs.out, dist.get_rank() == 0
+    out, leads, folder = inputs.out, dist.get_rank() == 0, RunFolder(config.run.dir)
+
+    def stop_requested() -> bool:
+        return leads and folder.has_stop_file(supervision.stop.since)
+
     with ExitStack() as stack:
         if leads:
             stack.enter_context(RunFolder(out.path).lock(_say))
@@ -167,25 +172,37 @@ def label(config: Config, supervision: Supervision) -> Path:
                 shown = time.monotonic()
                 _say(f"Labelled {progress.prompts:,} of {total:,} prompts. In this round: {detail}.")
 
-        labeller = None  # a finished run starts no engine
-        while prompts := list(islice(remaining, config.data.prompts_per_step)):
-            labeller = labeller or Labeller(config, _start(config, inputs, supervision, stack), show_progress)
-            rows = labeller.label_round(prompts, progress)
-            if leads:
-                out.append(rows, progress)
+        labeller, is_finished = None, True  # a finished run starts no engine
+        try:
+            while prompts := list(islice(remaining, config.data.prompts_per_step)):
+                if labeller is None:
+                    sampler = _start(config, inputs, supervision, stack, stop_requested)
+                    labeller = Labeller(config, sampler, show_progress)
+                rows = labeller.label_round(prompts, progress)
+                if leads:
+                    out.append(rows, progress)
+        except StopRequested:
+            is_finished = False
         if labeller:
             labeller.sampler.engine.close()
-    _conclude(progress, out.steps_file)
+        if leads and is_finished:
+            out.finish()
+    if is_finished:
+        _conclude(progress, out.steps_file)
+    else:
+        _say(f"Stopped after {progress.prompts:,} prompts. The same command continues the labelling.")
     return out.steps_file
 
 
-def _start(config: Config, inputs: LabelInputs, supervision: Supervision, stack: ExitStack) -> Sampler:
+def _start(
+    config: Config, inputs: LabelInputs, supervision: Supervision, stack: ExitStack, stop_requested: Callable[[], bool]
+) -> Sampler:
     """Start an engine with the model's weights, and a grader that `stack` closes."""
     grader, device = stack.enter_context(open_grader(config, inputs.has_code)), join_world()
     dtype, heartbeat = choose_dtype(config.model.dtype, device), supervision.heartbeat
     reader, sections = WeightReader(inputs.folder, dtype=dtype), RolloutSections.of(config)
     sampler = start_sampler(
-        sections, inputs.folder, reader.architecture, inputs.tokenizer, grader, heartbeat, lambda: False
+        sections, inputs.folder, reader.architecture, inputs.tokenizer, grader, heartbeat, stop_requested
     )
     unused = evaluation_warnings(config, choose_engine(config.rollout.engine, device), inputs.has_code, "label")
     _say(

@@ -85,6 +85,24 @@ def test_a_job_that_keeps_crashing_is_given_up_unless_it_saves(cluster, toy):
     assert not toy.with_name("e").exists() and not toy.with_name("f").exists()
 
 
+@pytest.mark.parametrize(("command", "finished"), [("label", "label/FINISHED"), ("sft", "FINISHED")])
+def test_label_and_sft_are_requeued_at_the_time_limit_too(cluster, tmp_path, command, finished):
+    """`PYTHON` is a program that saves some work, and waits for STOP in the first attempt. Then it finishes."""
+    saving = """echo '"position": 4,' >label/progress.json""" if command == "label" else "mkdir checkpoints/step_000001"
+    program = f"""cd run && mkdir -p label checkpoints
+[ -z "$SLURM_RESTART_COUNT" ] || exec touch {finished}
+{saving}
+touch started; until [ -e STOP ]; do sleep 0.2; done"""
+    log, script = tmp_path / "log", resource_folder("launch") / "slurm.sbatch"
+    variables = f"--export=ALL,MAX_RETRIES=0,PYTHON={executable(tmp_path / 'program', program)}"
+    words = ["sbatch", "--parsable", f"--output={log}", variables, script, "run", command, "config.yaml"]
+    job = cluster.run(*words, cwd=tmp_path).stdout.strip()
+    cluster.wait_until(lambda: (tmp_path / "run/started").exists() or cluster.has_ended(job), log)
+    cluster.run("scancel", "--batch", "--signal=USR1", job)  # the warning that comes before the time limit
+    assert cluster.wait_for(job, log) == "COMPLETED", text_of(log)
+    assert cluster.show(job, "RestartCnt") == "1" and (tmp_path / "run" / finished).exists()
+
+
 @pytest.mark.parametrize("mistake", ["actor.lrr=1", "--nprocs=2", "data.train_files=none.jsonl"])
 def test_a_users_mistake_is_not_requeued(cluster, toy, mistake):
     log, script = toy.with_name("log"), resource_folder("launch") / "slurm.sbatch"

@@ -1,6 +1,7 @@
 """`label`: the search against known values, a run against a known policy, and continuing after a kill."""
 
 import json
+import os
 import random
 from pathlib import Path
 from statistics import fmean
@@ -136,6 +137,17 @@ def test_it_continues_after_a_kill_and_refuses_other_settings(toy, soft, tmp_pat
     (tmp_path / "label/progress.json").unlink()
     with pytest.raises(UserError, match="would be replaced"):
         label_toy(toy, tmp_path, "label.soft=true")
+
+
+def test_a_stop_file_ends_it_after_its_last_whole_round(toy, soft, tmp_path, monkeypatch, capsys):
+    append = LabelFolder.append
+    with monkeypatch.context() as patch:
+        patch.setattr(LabelFolder, "append", lambda *given: append(*given) or (tmp_path / "STOP").touch())
+        first = label_toy(toy, tmp_path, "label.soft=true")
+    assert 0 < len(first) < len(soft) and "Stopped after 4 prompts" in capsys.readouterr().out
+    assert not (tmp_path / "label/FINISHED").exists()
+    os.utime(tmp_path / "STOP", (0, 0))  # a later process finds it older than itself
+    assert label_toy(toy, tmp_path, "label.soft=true") == soft and (tmp_path / "label/FINISHED").exists()
 
 
 def test_prompts_that_are_never_solved_give_no_labels(toy, tmp_path):
