@@ -1,5 +1,9 @@
-"""A user's source with a model of its own, the critic, Monte Carlo values and the judge, all in one run."""
+"""A user's source with a model of its own, the critic, Monte Carlo values and the judge, all in one run.
 
+Also the commands `label` and `audit`.
+"""
+
+import json
 import os
 
 import pytest
@@ -32,3 +36,22 @@ def test_every_kind_of_source_agrees_with_the_cpu(machine, tmp_path):
     assert_same_within_rounding(tmp_path / "gpu", tmp_path / "cpu")
     for name in sources:
         assert max(record[f"credit/{name}/advantage_std"] for record in read_metrics(tmp_path / "gpu")) > 0, name
+
+
+def test_label_writes_the_cpus_file(machine, tmp_path):
+    words = ["label", *write_toy(tmp_path), "label={soft: true, completions: 4, max_prompts: 8}"]
+    machine("local").run(tmp_path, *words, "run.dir=gpu", ranks=2, patches=["tokens_from_seeds"])
+    machine("cpu").run(tmp_path, *words, "run.dir=cpu", patches=["tokens_from_seeds"])
+    ours, theirs = ((tmp_path / run / "label/steps.jsonl").read_text().splitlines() for run in ("gpu", "cpu"))
+    assert ours == theirs and len({label for line in ours for label in json.loads(line)["labels"]}) > 1
+
+
+def test_audit_gives_the_cpus_figures(machine, tmp_path):
+    words = ["audit", *write_toy(tmp_path), *WITHOUT_TRITON, "algorithm.name=grpo", "rollout.n=8"]
+    words += ["audit={steps: 3, reference_responses: 64}"]
+    done = machine("te").run(tmp_path, *words, "offload.optimizer=true", "run.dir=gpu", ranks=2, patches=QUICK)
+    machine("cpu").run(tmp_path, *words, "run.dir=cpu", patches=QUICK)
+    ours, theirs = (json.loads((tmp_path / run / "audit/summary.json").read_text()) for run in ("gpu", "cpu"))
+    assert not done.waits and abs(theirs["summed_alignment"]) > 0.05
+    for key in ("alignment", "outcome_alignment", "summed_alignment", "reference_agreement"):
+        assert ours[key] == pytest.approx(theirs[key], abs=0.01), key
