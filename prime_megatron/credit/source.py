@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from prime_megatron.credit.batch import CreditBatch
+    from prime_megatron.credit.preview import GroupPreview
     from prime_megatron.data.batch import ProcessRewards
 
 
@@ -36,6 +37,13 @@ class CreditSource(ABC):
 
     def learn(self, batch: "CreditBatch") -> None:  # noqa: B027 (a source with frozen models has nothing to do)
         """Update the source's own models."""
+
+    def preview(self, group: "GroupPreview") -> None:  # noqa: B027 (most sources wait for the batch)
+        """Start slow work on a group that is finished and kept, while the others are still being generated.
+
+        Only rank 0 is called, and generation waits until this returns, so it can run no model. A batch may also hold
+        groups that had no preview. Under `rollout.max_staleness` a group may come in a later step's batch.
+        """
 
     def conflicts(self) -> Iterable[str]:
         """Return a message for each option that this source cannot work with."""

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property, partial
 
+import torch.distributed as dist
 from torch import Tensor
 
 from prime_megatron.data.stream import PromptStream
 from prime_megatron.errors import StopRequested
 from prime_megatron.rollout.generation import Generation, Phases, Purpose, Weights
 from prime_megatron.rollout.groups import Group
+from prime_megatron.rollout.kept import KeptGroups, OnKept
 from prime_megatron.rollout.prefixes import Completions, Prefix
 from prime_megatron.rollout.sampler import Sampler
 from prime_megatron.rollout.sampling import sample_completions, sample_step, sample_validation
@@ -41,20 +44,34 @@ class ColocatedGeneration(Generation):
     def end_step(self) -> None:
         """The engines have slept through the step's training, so there is nothing to take over."""
 
-    def complete(self, prefixes: Sequence[Prefix], n: int, seed: str, may_stop: bool = False) -> Completions:
-        with self._sampling("rollout"):
-            completions = sample_completions(self.sampler, self._sections, prefixes, n, seed, may_stop)
-            self.engine.sleep()
-        return completions
-
     def close(self) -> None:
         """Release the engine, so that the process can exit."""
         self._phases.load_for("rollout")  # vLLM has to wake before it can let its memory go
         self.engine.close()
 
-    def _sample_step(self, state: RolloutState, step: int) -> RolloutState:
+    def _sample_step(self, state: RolloutState, step: int, on_kept: OnKept | None) -> RolloutState:
+        sample = partial(sample_step, self.sampler, self._sections, self._train, state, step)
         with self._sampling("rollout"):
-            return sample_step(self.sampler, self._sections, self._train, state, step)
+            if on_kept is None:
+                return sample()
+
+            def deliver(*_: int) -> None:
+                if dist.get_rank() == 0:
+                    self._kept.deliver(self._train, on_kept)
+
+            state = sample(on_kept=self._kept.send, progress=deliver)
+            deliver()
+            return state
+
+    @cached_property
+    def _kept(self) -> KeptGroups:
+        return KeptGroups(dist.distributed_c10d._get_default_store())
+
+    def _sample_completions(self, prefixes: Sequence[Prefix], n: int, seed: str, may_stop: bool) -> Completions:
+        with self._sampling("rollout"):
+            completions = sample_completions(self.sampler, self._sections, prefixes, n, seed, may_stop)
+            self.engine.sleep()
+        return completions
 
     def _sample_validation(self, stream: PromptStream) -> list[Group]:
         with self._sampling("eval"):

@@ -11,9 +11,10 @@ from torch import Tensor
 from prime_megatron.config.residency import Phase
 from prime_megatron.data.batch import Batch
 from prime_megatron.data.stream import PromptStream
-from prime_megatron.errors import RunError
+from prime_megatron.errors import RunError, StopRequested
 from prime_megatron.rollout.engines.interface import CacheUse
 from prime_megatron.rollout.groups import Group, build_batch, check_groups, describe_failures, rollout_metrics
+from prime_megatron.rollout.kept import OnKept
 from prime_megatron.rollout.prefixes import Completions, Prefix
 from prime_megatron.rollout.sampling import step_window
 from prime_megatron.rollout.sections import RolloutSections
@@ -54,21 +55,23 @@ class Generation(ABC):
 
     def __init__(self, sections: RolloutSections, train: PromptStream, validation: PromptStream | None) -> None:
         self._sections, self._train, self._validation = sections, train, validation
-        self._state = RolloutState(0)
+        self._state = self._state_before_step = RolloutState(0)
 
     @abstractmethod
     def sync_weights(self, weights: Weights, purpose: Purpose = "rollout") -> None:
         """Give the engines the policy's weights, for one `generate` or `complete`, or with `eval` one `validate`."""
 
-    def generate(self, step: int, start: int) -> Rollout:
+    def generate(self, step: int, start: int, on_kept: OnKept | None = None) -> Rollout:
         """Sample, grade and filter the step's groups. `start` prompts of the stream were used up before it.
 
-        If this raises `StopRequested`, the rollout state is as the last step left it.
+        Meanwhile rank 0 calls `on_kept` for each group that becomes certain to be trained on. If this raises
+        `StopRequested`, the rollout state is as the last step left it.
         """
+        self._state_before_step = self._state
         state = self._state if self._state.groups else RolloutState(start)
         groups: list[Group] = []
         for _ in range(MAX_EMPTY_ROUNDS):
-            taken, state = self._take_groups(state, step)
+            taken, state = self._take_groups(state, step, on_kept)
             groups += taken
             if kept := self._groups_to_train_on(groups):
                 break
@@ -92,12 +95,17 @@ class Generation(ABC):
         check_groups(groups)
         return groups
 
-    @abstractmethod
     def complete(self, prefixes: Sequence[Prefix], n: int, seed: str, may_stop: bool = False) -> Completions:
         """Generate and grade `n` completions of each prefix, with seeds computed from `seed` and its address.
 
-        It needs a `sync_weights` of its own. With `may_stop`, it may raise `StopRequested`.
+        It needs a `sync_weights` of its own. With `may_stop` it may raise `StopRequested`, which takes the step's
+        `generate` back: the rollout state is then as the last step left it.
         """
+        try:
+            return self._sample_completions(prefixes, n, seed, may_stop)
+        except StopRequested:
+            self._state = self._state_before_step
+            raise
 
     def rollout_state(self) -> bytes:
         """Serialise the unfinished groups that the next step continues. Empty unless `max_staleness` is set."""
@@ -108,7 +116,7 @@ class Generation(ABC):
         self._state = RolloutState.from_bytes(data, self._train)
 
     @abstractmethod
-    def _sample_step(self, state: RolloutState, step: int) -> RolloutState:
+    def _sample_step(self, state: RolloutState, step: int, on_kept: OnKept | None) -> RolloutState:
         """Draw and generate until the step can take its groups. This may raise `StopRequested`."""
 
     @abstractmethod
@@ -116,15 +124,19 @@ class Generation(ABC):
         """Generate and grade the validation groups."""
 
     @abstractmethod
+    def _sample_completions(self, prefixes: Sequence[Prefix], n: int, seed: str, may_stop: bool) -> Completions:
+        """Generate and grade the completions for `complete`."""
+
+    @abstractmethod
     def _before_training(self, step: int) -> None:
         """Put the engines to sleep, or to work on the next step, now that this one has its groups."""
 
-    def _take_groups(self, state: RolloutState, step: int) -> tuple[list[Group], RolloutState]:
+    def _take_groups(self, state: RolloutState, step: int, on_kept: OnKept | None) -> tuple[list[Group], RolloutState]:
         """Return the groups that the step uses up, and the state without them."""
         window = step_window(self._sections)
         window.add_groups(state.groups, step)
         if not window.ready:
-            state, window = self._sample_step(state, step), step_window(self._sections)
+            state, window = self._sample_step(state, step, on_kept), step_window(self._sections)
             window.add_groups(state.groups, step)
         taken = dict.fromkeys(window.taken())
         groups = [state.groups[number] for number in taken]

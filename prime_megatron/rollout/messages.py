@@ -33,6 +33,8 @@ class RolloutTask(NamedTuple):
     """The step whose weights the engines have."""
     lag: int = 0
     """How many steps after that one the groups are for."""
+    sends_kept: bool = False
+    """Whether each group that is kept goes to the training ranks at once, ahead of the answer."""
 
     def to_bytes(self) -> bytes:
         return json.dumps(self).encode()

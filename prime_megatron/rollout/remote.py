@@ -4,6 +4,7 @@ import pickle
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from prime_megatron.errors import StopRequested
 from prime_megatron.models.tensors import TensorSpec, buckets
 from prime_megatron.rollout.generation import Generation, Phases, Purpose, Weights
 from prime_megatron.rollout.groups import Group
+from prime_megatron.rollout.kept import KeptGroups, OnKept
 from prime_megatron.rollout.messages import ANSWERED, AWAITED, STOPS, TICKS, RolloutTask, share_received_state
 from prime_megatron.rollout.prefixes import Completions, Prefix
 from prime_megatron.rollout.sections import RolloutSections
@@ -71,26 +73,29 @@ class RemoteGeneration(Generation):
         except StopRequested:  # the step is done, and the loop hears of the request after it
             return
 
-    def complete(self, prefixes: Sequence[Prefix], n: int, seed: str, may_stop: bool = False) -> Completions:
-        self._requests += 1
-        self._channel.send(RolloutTask("complete").to_bytes())
-        self._channel.send(pickle.dumps((prefixes, n, seed, may_stop)) if self._leads else b"")
-        if answer := broadcast(self._receive_answer("rollout")):
-            return pickle.loads(answer)
-        loss = gather(self._channel.loss())[0]
-        if loss and not may_stop:  # the step can neither go on nor be taken back
-            raise OtherRankFailed(loss.failure)
-        raise StopRequested
-
     def stop_requested(self) -> bool:
         """Whether this rank knows of a reason to stop: its own, a signal to the rollout ranks, or the loss of one."""
         if self._has_lost_a_rank() or self._hooks.stop_requested():
             return True
         return self._leads and self._channel.store.add(STOPS, 0) > 0
 
-    def _sample_step(self, state: RolloutState, step: int) -> RolloutState:
-        self._request(RolloutTask("rollout", step), state)
-        return self._wait_for_answer("rollout", self._train)
+    def _sample_step(self, state: RolloutState, step: int, on_kept: OnKept | None) -> RolloutState:
+        self._request(RolloutTask("rollout", step, sends_kept=on_kept is not None), state)
+        return self._wait_for_answer("rollout", self._train, on_kept)
+
+    @cached_property
+    def _kept(self) -> KeptGroups:
+        return KeptGroups(self._channel.store)
+
+    def _sample_completions(self, prefixes: Sequence[Prefix], n: int, seed: str, may_stop: bool) -> Completions:
+        self._requests += 1
+        self._channel.send(RolloutTask("complete").to_bytes())
+        self._channel.send(pickle.dumps((prefixes, n, seed, may_stop)) if self._leads else b"")
+        if answer := broadcast(self._receive_answer("rollout")):
+            return pickle.loads(answer)
+        if not may_stop and (loss := gather(self._channel.loss())[0]):  # the step can neither go on nor be taken back
+            raise OtherRankFailed(loss.failure)
+        raise self._stop()
 
     def _sample_validation(self, stream: PromptStream) -> list[Group]:
         self._request(RolloutTask("eval"), RolloutState(0))
@@ -106,14 +111,18 @@ class RemoteGeneration(Generation):
         self._channel.send(task.to_bytes())
         self._channel.send(state.to_bytes() if self._leads else b"")
 
-    def _wait_for_answer(self, purpose: Purpose, stream: PromptStream) -> RolloutState:
+    def _wait_for_answer(self, purpose: Purpose, stream: PromptStream, on_kept: OnKept | None = None) -> RolloutState:
         """Wait for the last request's groups. Raises `StopRequested` if the rollout ranks stop, or one is lost."""
-        if answer := share_received_state(self._receive_answer(purpose), stream):
+        if answer := share_received_state(self._receive_answer(purpose, on_kept), stream):
             return answer
-        loss = self._channel.loss()
-        raise StopRequested(loss.failure.message if self._has_lost_a_rank() and loss else "")
+        raise self._stop()
 
-    def _receive_answer(self, purpose: Purpose) -> bytes:
+    def _stop(self) -> StopRequested:
+        """Return the exception for a request that got no answer. It names the loss of a rank, if that is the cause."""
+        loss = self._channel.loss()
+        return StopRequested(loss.failure.message if self._has_lost_a_rank() and loss else "")
+
+    def _receive_answer(self, purpose: Purpose, on_kept: OnKept | None = None) -> bytes:
         """Wait for the answer to the last request, which rank 0 alone gets. It is empty after a stop or a loss."""
         store, ticks_seen = self._channel.store, None
         with self._hooks.phases.phase(purpose):
@@ -123,6 +132,8 @@ class RemoteGeneration(Generation):
                 counts = [store.add(key, 0) for key in (ANSWERED, TICKS)] if self._leads else [0, 0]
                 found = gather((counts, self._has_lost_a_rank(), self.stop_requested()))
                 (answered, ticks), is_lost, _ = found[0]
+                if on_kept and self._leads:
+                    self._kept.deliver(self._train, on_kept)
                 if answered == self._requests or is_lost:
                     break
                 if self._leads and any(stop for *_, stop in found):

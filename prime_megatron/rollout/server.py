@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ from prime_megatron.errors import StopRequested
 from prime_megatron.models.files import WeightReader
 from prime_megatron.models.tensors import TensorSpec, buckets
 from prime_megatron.rewards.grading import Grader
+from prime_megatron.rollout.kept import KeptGroups
 from prime_megatron.rollout.messages import ANSWERED, AWAITED, STOPS, TICKS, RolloutTask, share_received_state
 from prime_megatron.rollout.sampler import Sampler
 from prime_megatron.rollout.sampling import sample_completions, sample_step, sample_validation, start_sampler
@@ -90,7 +92,12 @@ class RolloutServer:
             assert self._validation
             return RolloutState(0, sample_validation(sampler, sections, self._validation, sections.dumps_rollouts))
         has_time = None if sampler.engine.reproducible else self._trainer_is_busy
-        return sample_step(sampler, sections, self._train, state, task.version, task.lag, has_time)
+        sample = partial(sample_step, sampler, sections, self._train, state, task.version, task.lag, has_time)
+        return sample(on_kept=self._kept.send) if task.sends_kept else sample()
+
+    @cached_property
+    def _kept(self) -> KeptGroups:
+        return KeptGroups(self._channel.store)
 
     def _receive_weights(self, specs: list[TensorSpec]) -> Iterator[tuple[str, Tensor]]:
         device = join_world()

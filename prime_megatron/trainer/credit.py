@@ -15,11 +15,15 @@ from torch import Tensor
 from prime_megatron.config.sources import SOURCES, NamedSource, create_sources
 from prime_megatron.credit.batch import BatchReader, CreditBatch
 from prime_megatron.credit.policy import LivePolicy
-from prime_megatron.credit.source import RewardSource
+from prime_megatron.credit.preview import GroupPreview
+from prime_megatron.credit.source import CreditSource, RewardSource
 from prime_megatron.data.batch import Batch, ProcessRewards
+from prime_megatron.data.prompt import Prompt
+from prime_megatron.data.transcript import Transcript
 from prime_megatron.distributed.world import host_group
-from prime_megatron.errors import RunError, UserError
+from prime_megatron.errors import RunError, StopRequested, UserError
 from prime_megatron.rollout.generation import Generation
+from prime_megatron.rollout.kept import OnKept
 from prime_megatron.trainer.completions import Completer
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.inputs.rl import Inputs
@@ -57,7 +61,8 @@ class Sources:
         workers: Mapping[str, Worker],
         generation: Generation,
     ) -> None:
-        self._completer = Completer(generation, policy.model.tensors)
+        learners = [worker.learner for worker in workers.values() if worker.learner]
+        self._completer = Completer(generation, policy.model.tensors, learners)
         self._context, self._inputs, self._policy = context, inputs, policy
         self.all = create_sources(context.config)
         for each in self.all:
@@ -67,6 +72,7 @@ class Sources:
             each.source.policy.connect(policy)  # type: ignore[arg-type]
         self._batches: dict[str | None, CreditBatch] = {}
         self._step = 0
+        self._previewing = [each for each in self.all if type(each.source).preview is not CreditSource.preview]
 
     @property
     def needs_accuracy(self) -> bool:
@@ -76,6 +82,11 @@ class Sources:
     @property
     def is_warming_up(self) -> bool:
         return any(each.source.is_warming_up for each in self.all)
+
+    @property
+    def on_kept(self) -> OnKept | None:
+        """The function that shows the sources a group during generation. None if no source has a `preview`."""
+        return self._preview if self._previewing else None
 
     def begin_step(self, step: int, batch: Batch, before_update: PolicyOutputs) -> None:
         """Give each source a view of the batch of its own, so that none sees what another does to a tensor."""
@@ -122,6 +133,12 @@ class Sources:
             for name, value in each.source.logged.items()
         }
 
+    def _preview(self, prompt: Prompt, transcripts: list[Transcript]) -> None:
+        for each in self._previewing:
+            group = GroupPreview.of(prompt, transcripts, self._inputs.tokenizer)
+            with self._naming_errors(each, "preview"):
+                each.source.preview(group)
+
     def _advantages(self, each: NamedSource) -> Tensor:
         batch = self._batches[each.name]
         with self._calling(each, "advantages"):
@@ -145,10 +162,15 @@ class Sources:
             yield
             return
         self._context.heartbeat.beat(f"credit.{each.name}")
+        seed = f"{self._context.config.run.seed}/{self._step}/{each.name}/{method}"
+        with self._naming_errors(each, method), _seeded(seed):
+            yield
+
+    @contextmanager
+    def _naming_errors(self, each: NamedSource, method: str) -> Iterator[None]:
         try:
-            with _seeded(f"{self._context.config.run.seed}/{self._step}/{each.name}/{method}"):
-                yield
-        except (RunError, MemoryError, torch.OutOfMemoryError):
+            yield
+        except (RunError, StopRequested, MemoryError, torch.OutOfMemoryError):
             raise
         except UserError as error:
             raise UserError(f"{self._label(each, method)}: {error}") from error

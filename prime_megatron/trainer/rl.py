@@ -99,7 +99,7 @@ class RlTrainer(Trainer):
 
         # Generate with the policy as it is, and grade.
         self.generation.sync_weights(self.policy.model.tensors)
-        rollout = self.generation.generate(step, position)
+        rollout = self.generation.generate(step, position, self.sources.on_kept)
         metrics = self._review(rollout)
 
         # Log-probs. Those of the policy are computed only if the loss, the reward or a source needs them.

@@ -1,22 +1,27 @@
 """The judge against a real HTTP server on loopback, which these tests start."""
 
 import json
+import random
 import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from prime_megatron.config import load_config
 from prime_megatron.config.sources import create_sources
-from prime_megatron.credit import judge as judge_module
-from prime_megatron.credit.judge import Judge, read_verdict
+from prime_megatron.credit import judge_client as judge_module
+from prime_megatron.credit.judge import Judge
+from prime_megatron.credit.judge_client import read_verdict
 from prime_megatron.data.steps import Steps
 from prime_megatron.errors import RunError, UserError
+from prime_megatron.rollout.sampler import Sampler
+from tests.jobs import train, wait_until
 from tests.ranks import on_ranks
 from tests.toy import make_toy, read_metrics, read_weights, train_toy
 
@@ -135,6 +140,27 @@ def test_the_rate_limit_spaces_the_calls(monkeypatch):
     assert [later - earlier for earlier, later in pairwise(waits)] == [2, 2, 2]
 
 
+def test_a_busy_server_is_asked_again_without_a_draw_from_the_shared_generator(monkeypatch):
+    monkeypatch.setattr(judge_module, "FIRST_RETRY_SECONDS", 0)
+    answers, state = ["Wrong steps: 1", (503, {}), (429, {})], random.getstate()
+    with serving(lambda _: answers.pop() if answers else (503, {})) as (url, requests):
+        assert Judge(base_url=url, model="m").advantages(batch_of([["a", "a"]], n=1)).tolist() == [[-0.5, 0.5]]
+        with pytest.raises(RunError, match="answered 503"):
+            Judge(base_url=url, model="m", retries=1).advantages(batch_of([["a"]], n=1))
+    assert len(requests) == 3 + 2 and random.getstate() == state
+
+
+def test_a_previewed_group_is_judged_once_in_whichever_step_has_it():
+    first, second = batch_of([["a", "b"]] * 2, n=2), batch_of([["b", "a"], ["aa"]], n=2)
+    with serving(faults_b) as (url, requests):
+        expected = [Judge(base_url=url, model="m").advantages(each) for each in (first, second)]
+        requests.clear()
+        judge = Judge(base_url=url, model="m")
+        judge.preview(second)
+        torch.testing.assert_close([judge.advantages(each) for each in (first, second)], expected)
+    assert len(requests) == 4 and "judge" not in [thread.name for thread in threading.enumerate()]
+
+
 @pytest.mark.parametrize(
     ("result", "cause"),
     [
@@ -205,9 +231,32 @@ def test_a_toy_run_trains_on_the_verdicts_and_keeps_no_key(tmp_path, monkeypatch
     assert not [file for file in run.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
 
 
+def test_in_a_toy_run_the_judge_is_asked_during_generation_and_only_about_kept_groups(tmp_path, monkeypatch):
+    """Generation goes on only once the judge has got every group that was kept so far."""
+    monkeypatch.setenv("JUDGE_KEY", KEY)
+    advance, preview, previews, asked_while_generating = Sampler._advance, Judge.preview, [], set()
+
+    def advance_after_the_judge(sampler):
+        wait_until(lambda: len(requests) == 4 * len(previews), seconds=60)
+        if sampler._generating:
+            asked_while_generating.add(len(requests))
+        advance(sampler)
+
+    monkeypatch.setattr(Judge, "preview", lambda judge, group: previews.append(group) or preview(judge, group))
+    monkeypatch.setattr(Sampler, "_advance", advance_after_the_judge)
+    settings = ["algorithm.filter=mixed", "rollout.max_sequences=4", "run.total_steps=1"]
+    settings += ["data={val_files: [], prompts_per_step: 8}"]
+    with serving(faults_b) as (url, requests):
+        [record] = read_metrics(train_toy(make_toy(tmp_path), tmp_path / "run", *judged(url), *settings))
+    assert record["filter/drawn"] > 8 and len(requests) == record["credit/judge/calls"] == 32
+    assert len(previews) == 8 and len(asked_while_generating - {0, 32}) > 1
+
+
 def in_layouts(toy, folder, url):
-    for name, layout in {"tp": ["parallel.tensor=2"], "pp": ["parallel.pipeline=2"], "dp": []}.items():
-        train_toy(toy, f"{folder}/{name}", *judged(url), *layout)
+    with patch.object(Judge, "preview", autospec=True, side_effect=Judge.preview) as preview:
+        for name, layout in {"tp": ["parallel.tensor=2"], "pp": ["parallel.pipeline=2"], "dp": []}.items():
+            train_toy(toy, f"{folder}/{name}", *judged(url), *layout)
+    assert preview.call_count == (3 * 8 if torch.distributed.get_rank() == 0 else 0)
 
 
 @pytest.mark.slow
@@ -219,7 +268,8 @@ def test_the_toy_gives_one_ranks_result_in_any_layout_and_after_a_resume(tmp_pat
         train_toy(toy, tmp_path / "resumed", *judged(url), "run.total_steps=1")
         resumed = read_weights(train_toy(toy, tmp_path / "resumed", *judged(url)) / "model")
         on_ranks(2, in_layouts, toy, tmp_path, url)
-    assert len(requests) == 5 * 32  # no rank repeats another's calls
+        train(toy, tmp_path / "apart", *judged(url), "rollout.ranks=1", ranks=2).wait()
+    assert len(requests) == 6 * 32  # no rank repeats another's calls, and no batch those of a preview
     torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
-    for name in ("tp", "pp", "dp"):
+    for name in ("tp", "pp", "dp", "apart"):
         torch.testing.assert_close(read_weights(tmp_path / name / "model"), expected, rtol=0, atol=1e-5)

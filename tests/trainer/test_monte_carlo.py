@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from prime_megatron.config import load_config
 from prime_megatron.credit.monte_carlo import choose_cuts
 from prime_megatron.errors import UserError
+from prime_megatron.trainer.completions import Completer
 from prime_megatron.trainer.context import Context
 from prime_megatron.trainer.rl import open_trainer
 from prime_megatron.workers.policy import PolicyOutputs
@@ -117,11 +118,11 @@ def test_cuts_are_spread_evenly_over_the_steps(ends, most, cuts):
 
 @pytest.mark.slow
 def test_any_layout_and_rollout_ranks_give_one_ranks_result_across_resumes(toy, tmp_path):
-    """The first job is asked to stop during its completions, and finishes that step."""
+    """The first job is asked to stop during the second step's completions, and abandons that step."""
     one = train_toy(toy, tmp_path / "one", *VINEPPO, "run.total_steps=4")
     layouts = ["parallel.tensor=2", "parallel.pipeline=2", "parallel.tensor=1", "rollout.ranks=1"]
     for step, layout in enumerate(layouts, 1):
-        stop = [fault("rollout", 2, send, signal.SIGTERM)] if step == 1 else []
+        stop = [fault("rollout", 4, send, signal.SIGTERM)] if step == 1 else []
         steps = f"run.total_steps={4 if stop else step}"
         train(toy, tmp_path / "two", *VINEPPO, layout, steps, ranks=2, faults=stop).wait()
         assert len(read_metrics(tmp_path / "two")) == step
@@ -129,3 +130,51 @@ def test_any_layout_and_rollout_ranks_give_one_ranks_result_across_resumes(toy, 
         assert ours == pytest.approx(theirs, rel=1e-3, abs=2e-5) and ours["actor/grad_norm"] > 0
         assert ours["rollout/tokens"] > ours["rollout/completion_tokens"] > 0
     torch.testing.assert_close(read_weights(tmp_path / "two/model"), read_weights(one / "model"), rtol=0, atol=2e-5)
+
+
+def test_a_stop_during_completions_takes_the_step_back_and_the_run_resumes_exactly(toy, tmp_path, monkeypatch):
+    settings = [*VINEPPO, "rollout={max_staleness: 1, max_sequences: 24}", "run.total_steps=3"]
+    unbroken, run, complete = train_toy(toy, tmp_path / "unbroken", *settings), tmp_path / "run", Completer.complete
+
+    def stop_in_the_second_step(completer, *arguments):
+        if completer._step == 2:
+            (run / "STOP").touch()
+        return complete(completer, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Completer, "complete", stop_in_the_second_step)
+        [first] = read_metrics(train_toy(toy, run, *settings))
+    assert first["rollout/carried_groups"] > 0
+    assert read_metrics(train_toy(toy, run, *settings)) == read_metrics(unbroken)
+    torch.testing.assert_close(read_weights(run / "model"), read_weights(unbroken / "model"), rtol=0, atol=0)
+
+
+LATE = """
+import pathlib
+from prime_megatron import CreditSource
+
+class Late(CreditSource):
+    def advantages(self, batch):
+        return batch.mask.float()
+
+    def learn(self, batch):
+        (pathlib.Path(__file__).parent / "run/STOP").touch()
+        self.log(value=self.policy.complete(batch, [0], [0], 2).mean())
+"""
+
+
+def test_a_stop_waits_for_completions_once_a_model_has_changed(toy, tmp_path):
+    (tmp_path / "late.py").write_text(LATE)
+    settings = ["algorithm.name=rloo", "data.val_files=[]", f"credit.late.source={tmp_path / 'late.py'}:Late"]
+    [record] = read_metrics(train_toy(toy, tmp_path / "run", *settings))
+    assert record["rollout/completions"] == 2 and (tmp_path / "run/checkpoints/step_000001").exists()
+
+
+@pytest.mark.slow
+def test_when_a_rollout_rank_dies_during_completions_the_last_whole_step_is_saved(toy, tmp_path):
+    kill = fault("rollout", 4, send, signal.SIGKILL, 1)
+    job = train(toy, tmp_path / "run", *VINEPPO, "rollout.ranks=1", ranks=2, faults=[kill]).wait(None)
+    assert job.statuses == [1, -signal.SIGKILL] and "Stopped after step 1" in job.text and "Traceback" not in job.text
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_000001"]
+    resumed, unbroken = (read_weights(train_toy(toy, tmp_path / name, *VINEPPO) / "model") for name in ("run", "one"))
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=2e-5)
