@@ -51,7 +51,7 @@ class LivePolicy(LanguageModel):
         if short := [at for at, row in enumerate(numbers) if cuts[at] < whole[row]]:
             acc[short] = self._complete(batch.ragged, [numbers[at] for at in short], [cuts[at] for at in short], n)
         if acc.isnan().any():
-            raise UserError('reward.function gave a completion no `acc`. Return {"score": ..., "acc": ...}')
+            raise UserError('the grade of a completion has no `acc`. Return {"score": ..., "acc": ...}')
         return acc
 
 

@@ -23,7 +23,13 @@ from prime_megatron.rewards.grading import Grader
 from prime_megatron.rollout.kept import KeptGroups
 from prime_megatron.rollout.messages import ANSWERED, AWAITED, STOPS, TICKS, RolloutTask, share_received_state
 from prime_megatron.rollout.sampler import Sampler
-from prime_megatron.rollout.sampling import sample_completions, sample_step, sample_validation, start_sampler
+from prime_megatron.rollout.sampling import (
+    closing_environment,
+    sample_completions,
+    sample_step,
+    sample_validation,
+    start_sampler,
+)
 from prime_megatron.rollout.sections import RolloutSections
 from prime_megatron.rollout.state import RolloutState
 
@@ -52,7 +58,7 @@ class RolloutServer:
             self._sections, folder, reader.architecture, tokenizer, grader, self._heartbeat, self._stop_requested
         )
         self._heartbeat.pause()  # the training ranks watch their own progress
-        with ExitStack() as until_exit:
+        with ExitStack() as until_exit, closing_environment(sampler.engine):
             if task := broadcast(channel.receive()):  # from here on the run may have something to save
                 until_exit.enter_context(self._stop.gracefully())
                 with self._training_ranks_save_first():

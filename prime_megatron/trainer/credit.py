@@ -80,6 +80,11 @@ class Sources:
         return any(isinstance(each.source, RewardSource) and each.source.needs_accuracy for each in self.all)
 
     @property
+    def trains_on_turn_rewards(self) -> bool:
+        """Whether a source with a weight has read the environment's turn rewards in this step."""
+        return any(each.weight and self._batches[each.name].has_read_turn_rewards for each in self.all)
+
+    @property
     def is_warming_up(self) -> bool:
         return any(each.source.is_warming_up for each in self.all)
 

@@ -27,7 +27,13 @@ from prime_megatron.rollout.engines import choose_engine
 from prime_megatron.rollout.groups import Group, check_groups, grades_of
 from prime_megatron.rollout.prefixes import Prefix
 from prime_megatron.rollout.sampler import SampleOptions, Sampler
-from prime_megatron.rollout.sampling import environment_notes, sample_completions, start_sampler, training_sampling
+from prime_megatron.rollout.sampling import (
+    closing_environment,
+    environment_notes,
+    sample_completions,
+    start_sampler,
+    training_sampling,
+)
 from prime_megatron.rollout.sections import RolloutSections
 from prime_megatron.rollout.window import Window
 from prime_megatron.runs.folder import RunFolder
@@ -38,7 +44,7 @@ from prime_megatron.trainer.inputs.rl import open_grader
 
 PROGRESS_SECONDS = 5
 _NO_ACCURACY = (
-    "`label` needs to know whether a response is right, and reward.function gave a score without an `acc`. "
+    "`label` needs to know whether a response is right, and a grade has a score without an `acc`. "
     'Return {"score": ..., "acc": ...} with an acc in [0, 1]'
 )
 
@@ -204,6 +210,7 @@ def _start(
     sampler = start_sampler(
         sections, inputs.folder, reader.architecture, inputs.tokenizer, grader, heartbeat, stop_requested
     )
+    stack.enter_context(closing_environment(sampler.engine))
     unused = evaluation_warnings(config, choose_engine(config.rollout.engine, device), inputs.has_code, "label")
     _say(
         *(f"Warning: {warning}" for warning in unused),

@@ -15,6 +15,7 @@ from prime_megatron.config.sources import create_sources
 from prime_megatron.config.unused import unused_key_warnings
 from prime_megatron.credit.roles import POLICY, REFERENCE
 from prime_megatron.data.batch import Batch, StepRewards
+from prime_megatron.data.environment_class import environment_traits
 from prime_megatron.distributed.channel import RolloutChannel
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import device_bytes, first_ranks_first, require_agreement
@@ -42,6 +43,7 @@ from prime_megatron.trainer.advantages import Advantages
 from prime_megatron.trainer.context import Context, StepResult, Trainer
 from prime_megatron.trainer.credit import Credit, Sources
 from prime_megatron.trainer.dumps import TokenCredit, dump_groups
+from prime_megatron.trainer.inputs.reward_sources import has_own_grader
 from prime_megatron.trainer.inputs.rl import Inputs
 from prime_megatron.trainer.progress import Progress
 from prime_megatron.trainer.roles import load_workers
@@ -91,7 +93,7 @@ class RlTrainer(Trainer):
         self.advantages = Advantages(config, inputs.tokenizer)
 
         self._watchdog, self._failures = Watchdog(config, gap, runtime.dtype), FailureWarnings()
-        self._has_accuracy = True
+        self._has_accuracy, self._has_checked_turn_rewards = True, False
         self._step, self._total_steps = 1, 1.0
 
     def step(self, step: int, position: int, total_steps: float) -> StepResult:
@@ -121,6 +123,7 @@ class RlTrainer(Trainer):
         before_update.keep_first_pass()
         self.sources.learn(first=False)
 
+        self._check_turn_rewards(batch)
         metrics |= self.sources.end_step() | self._record(rollout, credit, advantages)
         metrics["rollout/tokens"] += metrics.get("rollout/completion_tokens", 0)
         self._watch(rollout, advantages, metrics)
@@ -144,7 +147,7 @@ class RlTrainer(Trainer):
         lengths = [length for group in groups for length in group.lengths]
         return (
             self._without_false_accuracy(accuracy_metrics("val", groups), grades)
-            | (score_metrics("val", groups) if self.config.reward.function else {})
+            | (score_metrics("val", groups) if has_own_grader(self.config) else {})
             | component_metrics("val/reward", groups)
             | {"val/response_length": fmean(lengths), "val/responses": len(lengths)}
             | ({"val/overlong_prompts": self._overlong_validation_prompts} if self._overlong_validation_prompts else {})
@@ -176,6 +179,18 @@ class RlTrainer(Trainer):
         has_turns = self.config.rollout.has_environment
         turns = turn_metrics("rollout", rollout.groups) if has_turns else {"rollout/turns": 1.0}
         return self._without_false_accuracy(rollout.metrics, grades) | turns
+
+    def _check_turn_rewards(self, batch: Batch) -> None:
+        """Warn if the first rewards that the environment gives to turns reach no advantage."""
+        if batch.turn_rewards is None or self._has_checked_turn_rewards or self.sources.is_warming_up:
+            return
+        self._has_checked_turn_rewards = True
+        if not self.sources.trains_on_turn_rewards:
+            self.context.log.warn(
+                self._step,
+                "The environment rewards turns, but those rewards are only logged: no source of credit with a weight "
+                "reads them. To train on them, set credit.turns.source=turns.",
+            )
 
     def _record(self, rollout: Rollout, credit: Credit, advantages: Tensor) -> Metrics:
         """Save the step's samples and its dump, and return the metrics of the recipe's process rewards."""
@@ -225,8 +240,9 @@ class RlTrainer(Trainer):
         }
         without = next((grade for grade in grades if grade.acc is None), None)
         if without and any(readers.values()):
+            giver = "The environment's grade()" if environment_traits(config.rollout).grades else "reward.function"
             raise UserError(
-                f"reward.function gave a score of {without.score:g} and no `acc`, but whether a response is right is "
+                f"{giver} gave a score of {without.score:g} and no `acc`, but whether a response is right is "
                 f"needed by {' and '.join(name for name, reads in readers.items() if reads)}. Return "
                 '{"score": ..., "acc": ...} with an acc in [0, 1], or choose an algorithm.name that needs only scores: '
                 "grpo, rloo, dapo or pure."
