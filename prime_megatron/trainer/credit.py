@@ -113,10 +113,13 @@ class Sources:
 
     def learn(self, *, first: bool) -> None:
         """Update the sources that learn before they score, or else the others."""
-        for each in self.all:
-            if bool(each.source.learns_first) == first:
-                with self._calling(each, "learn"):
-                    each.source.learn(self._batches[each.name])
+        self.teach([each for each in self.all if bool(each.source.learns_first) == first])
+
+    def teach(self, sources: list[NamedSource]) -> None:
+        """Let these sources learn from the step's batch."""
+        for each in sources:
+            with self._calling(each, "learn"):
+                each.source.learn(self._batches[each.name])
 
     def assign(self) -> Credit:
         """Score the step's responses with every source. No model changes."""

@@ -49,6 +49,7 @@ from prime_megatron.trainer.progress import Progress
 from prime_megatron.trainer.roles import load_workers
 from prime_megatron.trainer.rollout_setup import open_generation, serve_rollouts, split_ranks
 from prime_megatron.trainer.samples import sampled_groups
+from prime_megatron.trainer.warm_up import warm_up
 from prime_megatron.trainer.watchdog import Watchdog
 from prime_megatron.workers.engine_gap import EngineGap
 from prime_megatron.workers.language import LanguageWorker, Metrics
@@ -113,6 +114,7 @@ class RlTrainer(Trainer):
             batch = replace(batch, old_log_probs=before_update.log_probs())
 
         # Credit and advantages.
+        warm_up(self.sources, self.context, self.inputs, self.policy)
         self.sources.begin_step(step, batch, before_update)
         self.sources.learn(first=True)
         credit = self.sources.assign()
