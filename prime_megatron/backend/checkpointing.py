@@ -64,13 +64,13 @@ def collect_blocks(learner: Learner, state: str, staging: StagingBuffer | None) 
     own = [shard for shards, group, writer in writers if group.rank() == writer for shard in shards]
     sizes = [math.prod(shard.shape) for shard in own]
     room = iter(staging.split(sizes) if staging else ())
-    blocks = {}
+    blocks: Blocks = {}
     for shards, group, writer in writers:
         whole = _assemble(learner, shards[0].parameter, state, group, writer)
         for shard in shards if group.rank() == writer else ():
             block = shard.read(whole)
             block = torch.from_numpy(next(room)).view(shard.shape).copy_(block) if staging else block.cpu()
-            blocks[shard.spec.name] = [_sharded(shard, block)]
+            blocks.setdefault(shard.spec.name, []).append(_sharded(shard, block))
     return blocks
 
 
@@ -111,7 +111,7 @@ def load_learner(learner: Learner, folder: Path) -> None:
         for parts in _by_parameter(shards):
             whole = torch.zeros(parts[0].parameter.shape)
             for shard in parts:
-                shard.write(whole, blocks[shard.spec.name])
+                shard.write(whole, blocks[_block_key(shard)])
             owned = learner.owned[parts[0].parameter]
             owned.state[state].copy_(whole.flatten()[owned.span])
         learner.model.runtime.heartbeat.beat()
@@ -119,11 +119,16 @@ def load_learner(learner: Learner, folder: Path) -> None:
 
 
 def _load_blocks(shards: list[Shard], renamed: dict[str, str], folder: Path) -> dict[str, Tensor]:
-    wanted = {shard.spec.name: _sharded(shard, torch.empty(shard.shape)) for shard in shards}
-    for name, sharded in wanted.items():
-        sharded.key = renamed.get(name, name)
+    wanted = {_block_key(shard): _sharded(shard, torch.empty(shard.shape)) for shard in shards}
+    for sharded in wanted.values():
+        sharded.key = renamed.get(sharded.key, sharded.key)
     with reading(folder):
         return TorchDistLoadShardedStrategy().load(wanted, folder)
+
+
+def _block_key(shard: Shard) -> str:
+    """Tell a rank's blocks apart, of which a tensor with sections has several."""
+    return f"{shard.spec.name}:{shard.block[0].start}"
 
 
 def _by_parameter(shards: list[Shard]) -> Iterator[list[Shard]]:

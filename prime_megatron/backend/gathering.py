@@ -28,10 +28,12 @@ def gather_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     """Whole tensors, one at a time, on every rank. One that needs no assembly is a view of its parameter."""
     tp, pp = mesh.groups.tp, mesh.groups.pp
-    own = {shard.spec.name: shard for shard in shards}
+    own = {name: list(sections) for name, sections in groupby(shards, lambda shard: shard.spec.name)}
 
     def block(spec: TensorSpec) -> Tensor:
-        return own[spec.name].read(source(own[spec.name].parameter))
+        values = source(own[spec.name][0].parameter)
+        sections = [shard.read(values) for shard in own[spec.name]]
+        return sections[0] if len(sections) == 1 else torch.cat(sections)
 
     if tp.size() == pp.size() == 1 and (mesh.groups.ep.size() == 1 or all(spec.expert is None for spec in specs)):
         yield from ((spec.name, block(spec)) for spec in specs)
@@ -56,8 +58,17 @@ def gather_tensors(
         flat = _exchange(flat, stage, tensor_ranks, mesh)
         for spec, shape, parts in zip(bucket, shapes, flat[:, : sum(sizes)].split(sizes, dim=1), strict=True):
             blocks = [part.view(shape) for part in parts]
-            whole = blocks[0] if spec.split is None or len(blocks) == 1 else torch.cat(blocks, spec.split)
-            yield spec.name, whole[: spec.shape[0]]
+            yield spec.name, _join(spec, blocks)[: spec.shape[0]]
+
+
+def _join(spec: TensorSpec, blocks: list[Tensor]) -> Tensor:
+    """Put the tensor ranks' blocks together."""
+    if spec.split is None or len(blocks) == 1:
+        return blocks[0]
+    if spec.sections:
+        shares = [block.split([size // len(blocks) for size in spec.sections]) for block in blocks]
+        blocks = [share for section in zip(*shares, strict=True) for share in section]
+    return torch.cat(blocks, spec.split)
 
 
 def _block_shape(spec: TensorSpec, architecture: Architecture, ranks: int) -> torch.Size:

@@ -8,17 +8,16 @@ import torch
 import torch.nn.functional as F
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 from torch import Tensor, nn
 
 from prime_megatron.backend import cpu_compat
-from prime_megatron.backend.experts import complete_expert_layer, expert_mlp
-from prime_megatron.backend.layers import LayerConfig, local_block
+from prime_megatron.backend.block import block_spec, complete_layer
+from prime_megatron.backend.layers import LayerConfig
 from prime_megatron.backend.mesh import Mesh
 from prime_megatron.distributed.heartbeat import Heartbeat
-from prime_megatron.errors import UserError
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.models.architecture import Architecture
+from prime_megatron.models.layer import Attention, DeltaNet, Experts
 from prime_megatron.models.tensors import Head
 from prime_megatron.settings.model import Recomputation
 
@@ -49,20 +48,12 @@ class Trunk(GPTModel):
 
 
 def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, trainable: bool) -> Trunk:
-    if not architecture.is_plain and architecture.context_length == architecture.max_positions:
-        raise UserError(f"the trainer cannot build a {architecture.family} model yet")
-    mesh = runtime.mesh
+    mesh, ropes = runtime.mesh, architecture.ropes
     stages = architecture.layers_per_stage(mesh.groups.pp.size())
     fused = runtime.kernels.layers == "transformer_engine"
-    experts = expert_mlp() if architecture.experts else None
     if fused:
         assert mesh.groups.cp.size() == 1, "TransformerEngine's layers would need each sequence cut in their own way"
-        spec = get_gpt_layer_with_transformer_engine_spec(
-            num_experts=architecture.experts or None, moe_grouped_gemm=bool(experts), qk_layernorm=architecture.qk_norm
-        )
-        spec.submodules.mlp = experts or spec.submodules.mlp
-    else:
-        spec = local_block(stages[mesh.groups.pp.rank()], architecture.qk_norm, experts)
+    spec = block_spec(architecture, architecture.stage_layers(len(stages))[mesh.groups.pp.rank()], fused)
     mesh.make_current()
     with cpu_compat.constructing(), warnings.catch_warnings(action="ignore"):
         trunk = Trunk(
@@ -73,16 +64,16 @@ def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, traina
             pre_process=mesh.is_first_stage,
             post_process=mesh.is_last_stage,
             share_embeddings_and_output_weights=architecture.tied_embeddings and head == "language",
-            position_embedding_type="rope" if fused else "none",
+            position_embedding_type="rope" if fused and ropes else "none",
             pg_collection=mesh.groups,
         )
-    for layer in trunk.decoder.layers if experts else ():
-        complete_expert_layer(layer, mesh.groups)
-    if runtime.recompute_activations == "selective" and trunk.config.add_bias_linear and not experts:
-        for layer in trunk.decoder.layers:
-            layer.mlp.linear_fc2.register_forward_hook(_copy_bias)
-    if fused:
-        trunk.rotary_pos_emb.inv_freq = torch.tensor(architecture.rope_frequencies, device=mesh.device)
+    for layer in trunk.decoder.layers:
+        complete_layer(layer, architecture, mesh)
+    if fused and ropes:
+        trunk.rotary_pos_emb.inv_freq = torch.tensor(ropes[0].frequencies, device=mesh.device)
+    if mesh.is_first_stage and architecture.embedding_scale != 1:
+        scale = torch.tensor(architecture.embedding_scale, dtype=runtime.dtype).item()  # rounded, as in transformers
+        trunk.embedding.word_embeddings.register_forward_hook(lambda _, __, embeddings: embeddings * scale)
     if mesh.is_last_stage and head != "language":
         width = architecture.hidden_size
         score = nn.Linear(width, 2)
@@ -91,38 +82,24 @@ def build_trunk(architecture: Architecture, head: Head, runtime: Runtime, traina
     return trunk.to(mesh.device).requires_grad_(trainable)
 
 
-def _copy_bias(_: nn.Module, __: tuple, output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """Keep a recomputed MLP from returning its bias itself. Autograd would make that parameter depend on the MLP."""
-    product, bias = output
-    return product, bias.clone()
-
-
 def _layer_config(architecture: Architecture, stages: list[int], runtime: Runtime, trainable: bool) -> LayerConfig:
     mesh, fused = runtime.mesh, runtime.kernels.layers == "transformer_engine"
     layout = [["decoder"] * layers for layers in stages]
     layout[0].insert(0, "embedding")
     layout[-1].append("loss")
-    experts: dict[str, Any] = {
-        "num_moe_experts": architecture.experts,
-        "moe_ffn_hidden_size": architecture.mlp_size,
-        "moe_router_topk": architecture.experts_per_token,
-        "renormalise_experts": architecture.renormalise_experts,
-        "moe_router_pre_softmax": True,  # for Megatron's own router; its check refuses false with one expert a token
-        "moe_router_load_balancing_type": "none",
-        "expert_model_parallel_size": mesh.groups.ep.size(),
-        "expert_tensor_parallel_size": mesh.groups.expt_tp.size(),
-    }
     return LayerConfig(
         kernels=runtime.kernels,
+        stack=architecture.stack,
         num_layers=architecture.layers,
         hidden_size=architecture.hidden_size,
         ffn_hidden_size=architecture.mlp_size,
         num_attention_heads=architecture.heads,
         num_query_groups=architecture.kv_heads,
         kv_channels=architecture.head_size,
-        softmax_scale=architecture.attention_scale,
+        no_rope_freq=[isinstance(each.attention, Attention) and not each.attention.rope for each in architecture.stack],
         normalization="RMSNorm",
         layernorm_epsilon=architecture.norm_eps,
+        layernorm_zero_centered_gamma=architecture.zero_centered_norms,
         qk_layernorm=architecture.qk_norm,
         gated_linear_unit=True,
         activation_func=F.silu,
@@ -151,9 +128,35 @@ def _layer_config(architecture: Architecture, stages: list[int], runtime: Runtim
         bias_activation_fusion=fused,
         apply_rope_fusion=fused,
         gradient_accumulation_fusion=trainable and runtime.kernels.gradient_accumulation_fusion,
-        **(experts if architecture.experts else {}),
+        **(_expert_options(architecture.mixture, mesh) if architecture.mixture else {}),
+        **(_delta_net_options(architecture.delta_net) if architecture.delta_net else {}),
         **_recomputation(runtime.recompute_activations, architecture),
     )
+
+
+def _expert_options(experts: Experts, mesh: Mesh) -> dict[str, Any]:
+    return {
+        "num_moe_experts": experts.count,
+        "moe_ffn_hidden_size": experts.size,
+        "moe_router_topk": experts.per_token,
+        "renormalise_experts": experts.renormalise,
+        "moe_router_pre_softmax": True,  # for Megatron's own router; its check refuses false with one expert a token
+        "moe_router_load_balancing_type": "none",
+        "moe_shared_expert_intermediate_size": experts.shared_size or None,
+        "moe_shared_expert_gate": experts.shared_size > 0,
+        "expert_model_parallel_size": mesh.groups.ep.size(),
+        "expert_tensor_parallel_size": mesh.groups.expt_tp.size(),
+    }
+
+
+def _delta_net_options(net: DeltaNet) -> dict[str, Any]:
+    return {
+        "linear_num_key_heads": net.key_heads,
+        "linear_num_value_heads": net.value_heads,
+        "linear_key_head_dim": net.key_size,
+        "linear_value_head_dim": net.value_size,
+        "linear_conv_kernel_dim": net.conv_size,
+    }
 
 
 def _recomputation(setting: Recomputation, architecture: Architecture) -> dict[str, Any]:

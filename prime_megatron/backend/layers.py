@@ -3,32 +3,44 @@
 Megatron's own local modules refuse sequence parallelism and packed sequences.
 """
 
+import copy
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, all_to_all
-from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
-from megatron.core.transformer.enums import AttnMaskType
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.tensor_parallel import all_to_all
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from prime_megatron.kernels.attention import Segments, packed_attention
 from prime_megatron.kernels.choice import Kernels
-from prime_megatron.kernels.elementwise import rms_norm, rotate, swiglu
+from prime_megatron.kernels.elementwise import geglu, rms_norm, rotate, swiglu
+from prime_megatron.models.layer import Attention, Layer, Mlp, Rope
 
 
 @dataclass
 class LayerConfig(TransformerConfig):
+    """Megatron's config with this project's own fields. Each layer is built from a copy, filled in for its index."""
+
     kernels: Kernels = field(default_factory=Kernels)
     renormalise_experts: bool = False
+    stack: tuple[Layer, ...] = ()
+    heterogeneous_block_specs: bool = True
+
+    def get_config_for_layer(self, layer_number: int) -> "LayerConfig":
+        """Megatron calls this for each layer that it builds. Its numbers start at 1."""
+        layer, config = self.stack[layer_number - 1], copy.copy(self)
+        config.ffn_hidden_size = layer.mlp.size
+        if isinstance(layer.mlp, Mlp) and layer.mlp.activation == "gelu_tanh":
+            config.activation_func = F.gelu  # Megatron's fused GeGLU is the tanh approximation, as ours is
+        if isinstance(attention := layer.attention, Attention):
+            config.softmax_scale, config.attention_output_gate = attention.scale, attention.gated
+            config.window_size = (attention.window - 1, 0) if attention.window else None
+        return config
 
 
 @dataclass(frozen=True)
@@ -48,8 +60,8 @@ class PackLayout(PackedSeqParams):
     """Rides through Megatron's layers to `PackedAttention`. Megatron's RoPE cannot follow a shared prompt."""
 
     segments: Segments | None = None
-    cos: Tensor | None = None
-    sin: Tensor | None = None
+    rotations: dict[Rope, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """For each of the model's RoPEs, the cosines and sines of each token's angles."""
     routing: Routing | None = None
 
 
@@ -57,12 +69,13 @@ class RMSNorm(torch.nn.Module):
     def __init__(self, config: LayerConfig, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__()
         self.eps, self.backend = eps, config.kernels.elementwise
+        self.zero_centered = config.layernorm_zero_centered_gamma
         self.weight = torch.nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
         # Each rank sees a part of the tokens, so Megatron has to sum this gradient over them.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps, backend=self.backend)
+        return rms_norm(x, self.weight, self.eps, backend=self.backend, zero_centered=self.zero_centered)
 
 
 class SwiGLU(torch.nn.Module):
@@ -74,10 +87,18 @@ class SwiGLU(torch.nn.Module):
         return swiglu(gate_and_up, backend=self.backend)
 
 
+class GeGLU(SwiGLU):
+    def forward(self, gate_and_up: Tensor) -> Tensor:
+        return geglu(gate_and_up, backend=self.backend)
+
+
 class PackedAttention(torch.nn.Module):
-    def __init__(self, config: LayerConfig, pg_collection: ProcessGroupCollection, **_: Any) -> None:
+    def __init__(self, config: LayerConfig, layer_number: int, pg_collection: ProcessGroupCollection, **_: Any) -> None:
         super().__init__()
-        self.scale, self.kernels, self.context_group = config.softmax_scale, config.kernels, pg_collection.cp
+        attention = config.stack[layer_number - 1].attention
+        assert isinstance(attention, Attention)
+        self.scale, self.rope, self.window = attention.scale, attention.rope, attention.window
+        self.kernels, self.context_group = config.kernels, pg_collection.cp
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: None, packed_seq_params: PackLayout, **_: Any) -> Tensor:
         """Context parallelism trades a share of the tokens for a share of the heads, and back (Ulysses)."""
@@ -91,30 +112,14 @@ class PackedAttention(torch.nn.Module):
         return mixed.unflatten(0, (ranks, -1)).transpose(0, 1).flatten(1, 2)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, layout: PackLayout) -> Tensor:
-        assert layout.segments is not None and layout.cos is not None and layout.sin is not None
-        q, k = (rotate(x, layout.cos, layout.sin, backend=self.kernels.elementwise) for x in (q, k))
+        assert layout.segments is not None
+        if self.rope:
+            cos, sin = layout.rotations[self.rope]
+            q, k = (rotate(x, cos, sin, backend=self.kernels.elementwise) for x in (q, k))
         size = q.shape[-1]
         if spare := -size % 8 if q.is_cuda else 0:  # the GPU kernels take no other sizes, and zeros change no score
             q, k, v = (F.pad(x, (0, spare)) for x in (q, k, v))
-        mixed = packed_attention(q, k, v, layout.segments, scale=self.scale, backend=self.kernels.attention)
+        mixed = packed_attention(
+            q, k, v, layout.segments, scale=self.scale, window=self.window, backend=self.kernels.attention
+        )
         return mixed[..., :size] if spare else mixed
-
-
-def local_block(layers: int, qk_norm: bool, experts: Any) -> TransformerBlockSubmodules:
-    attention = SelfAttentionSubmodules(
-        linear_qkv=ColumnParallelLinear,
-        core_attention=PackedAttention,
-        linear_proj=RowParallelLinear,
-        q_layernorm=RMSNorm if qk_norm else None,
-        k_layernorm=RMSNorm if qk_norm else None,
-    )
-    mlp = MLPSubmodules(linear_fc1=ColumnParallelLinear, activation_func=SwiGLU, linear_fc2=RowParallelLinear)
-    layer = TransformerLayerSubmodules(
-        input_layernorm=RMSNorm,
-        self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
-        self_attn_bda=get_bias_dropout_add,
-        pre_mlp_layernorm=RMSNorm,
-        mlp=experts or ModuleSpec(MLP, submodules=mlp),
-        mlp_bda=get_bias_dropout_add,
-    )
-    return TransformerBlockSubmodules([ModuleSpec(TransformerLayer, submodules=layer)] * layers, layer_norm=RMSNorm)

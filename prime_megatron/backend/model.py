@@ -27,8 +27,10 @@ from prime_megatron.kernels.choice import Kernels
 from prime_megatron.kernels.log_probs import token_log_probs
 from prime_megatron.kernels.selfcheck import check_kernels
 from prime_megatron.kernels.transfer import to_device
+from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.files import ModelUse, WeightReader, write_model
-from prime_megatron.models.tensors import Adapter
+from prime_megatron.models.layer import Attention
+from prime_megatron.models.tensors import Adapter, TensorSpec
 
 # A pack's outputs [reads, 2] to its share of the loss. Shares are summed over packs and ranks, never averaged.
 Loss = Callable[[Tensor, Pack], Tensor]
@@ -84,20 +86,20 @@ class Model:
                 shard.write(shard.parameter.detach(), reader.read(shard.spec.name, shard.block))
             self.runtime.heartbeat.beat()
 
-        layer = [spec for spec in self.specs if spec.name.startswith("model.layers.0.")]
-        active_size = sum(spec.size for spec in layer if (spec.expert or 0) < (architecture.experts_per_token or 1))
         self._packer = Packer(
             ranks=groups.dp.size(),
             rank=groups.dp.rank(),
             multiple=groups.cp.size() * (groups.tp.size() if self.mesh.sequence_parallel else 1),
             share_prompts=runtime.share_prompts and runtime.kernels.layers == "local",
-            attention_break_even=active_size / (architecture.heads * architecture.head_size),
+            attention_break_even=_attention_break_even(architecture, self.specs),
         )
         if architecture.experts and groups.ep.size() > 1:  # every pack is an all-to-all among data-parallel ranks
             self._packer = replace(self._packer, even_out=lambda count: max(gather(count)))
         self.expert_load = torch.zeros(architecture.layers, architecture.experts, dtype=torch.long)
         """How many of the last pass's body tokens each expert got."""
-        self._frequencies = torch.tensor(architecture.rope_frequencies, device=self.mesh.device)
+        self._frequencies = {
+            rope: torch.tensor(rope.frequencies, device=self.mesh.device) for rope in architecture.ropes
+        }
 
     def own_parameters(self) -> list[Parameter]:
         return list(self.module.parameters())
@@ -199,9 +201,12 @@ class Model:
         segments = Segments.build(pack.segment_lengths, pack.prefixes, device)
         if self.runtime.kernels.layers == "transformer_engine":
             starts, longest = segments.offsets[0], max(pack.segment_lengths)
-            return PackLayout("thd", starts, starts, max_seqlen_q=longest, max_seqlen_kv=longest)
-        angles = to_device(pack.positions, device)[:, None] * self._frequencies
-        return PackLayout("thd", segments=segments, cos=angles.cos(), sin=angles.sin())
+            return PackLayout("thd", starts, starts, max_seqlen_q=longest, max_seqlen_kv=longest, segments=segments)
+        layout, positions = PackLayout("thd", segments=segments), to_device(pack.positions, device)
+        for rope, frequencies in self._frequencies.items():
+            angles = positions[:, None] * frequencies
+            layout.rotations[rope] = angles.cos().mul_(rope.magnitude), angles.sin().mul_(rope.magnitude)
+        return layout
 
     @property
     def _token_share(self) -> tuple[int, int]:
@@ -251,3 +256,14 @@ class Model:
             entropy=next_tokens.entropy,
         )
         return torch.stack([log_probs, torch.zeros_like(log_probs) if entropy is None else entropy], 1)
+
+
+def _attention_break_even(architecture: Architecture, specs: list[TensorSpec]) -> float:
+    """Return the length at which a sequence's attention costs as much as its matmuls, which balances the packs.
+
+    Where some layers see everything, only they count: the cost of the others grows no faster than the matmuls'.
+    """
+    chosen = architecture.experts_per_token or 1
+    active = sum(spec.size for spec in specs if spec.name.startswith("model.layers.") and (spec.expert or 0) < chosen)
+    full = sum(isinstance(layer.attention, Attention) and not layer.attention.window for layer in architecture.stack)
+    return active / ((full or architecture.layers) * architecture.heads * architecture.head_size)

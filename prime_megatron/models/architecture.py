@@ -11,11 +11,11 @@ from typing import Any
 from prime_megatron.errors import UserError
 from prime_megatron.models.families import FAMILIES, VISION_TYPES
 from prime_megatron.models.families.base import head_size, whole_number
-from prime_megatron.models.layer import Attention, DeltaNet, Experts, Layer, Mlp, Rope
+from prime_megatron.models.layer import Attention, DeltaNet, Experts, Layer, Rope
 from prime_megatron.models.rope import max_positions
 from prime_megatron.settings.parallel import ParallelConfig
 
-MAX_EXPERTS = 255  # a replayed choice is one byte
+MAX_EXPERTS = 256  # a replayed choice is one byte
 _TIED = "tie_word_embeddings"
 
 
@@ -125,20 +125,6 @@ class Architecture:
         return list(dict.fromkeys(attention.rope for attention in attentions if attention.rope))
 
     @property
-    def is_plain(self) -> bool:
-        """Whether all layers are alike and compute as Llama's do, but for biases, QK norms, a window and experts."""
-        first = self.stack[0]
-        attention, mlp = first.attention, first.mlp
-        if not isinstance(attention, Attention) or attention.gated or attention.rope is None:
-            return False
-        return (
-            all(layer == first for layer in self.stack)
-            and 2 * len(attention.rope.frequencies) == self.head_size
-            and (mlp.activation == "silu" if isinstance(mlp, Mlp) else not mlp.shared_size)
-            and not (first.post_norms or self.zero_centered_norms or self.embedding_scale != 1)
-        )
-
-    @property
     def rope_frequencies(self) -> tuple[float, ...]:
         return self.ropes[0].frequencies
 
@@ -211,10 +197,11 @@ class Architecture:
                 f"{self.layers} layers cannot be split into {section}.tensor={tensor}, {section}.pipeline={pipeline}. "
                 f"These work: {section}.tensor in {self.tensor_sizes()}, {section}.pipeline from 1 to {self.layers}"
             )
-        if context > 1 and self.delta_net:
-            return f"{section}.context={context} is not supported for a model with Gated DeltaNet layers; set it to 1"
+        both = f"{section}.tensor={tensor} × {section}.context={context}"
         if self.heads % (tensor * context):
-            return f"{section}.tensor={tensor} × {section}.context={context} must divide the model's {self.heads} heads"
+            return f"{both} must divide the model's {self.heads} heads"
+        if (net := self.delta_net) and net.key_heads % (tensor * context):
+            return f"{both} must divide the model's {net.key_heads} DeltaNet key heads"
         if self.experts % layout.expert:
             return f"{section}.expert={layout.expert} must divide the model's {self.experts} experts"
         if self.experts and tensor > 1 and not layout.sequence:

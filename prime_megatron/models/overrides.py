@@ -37,7 +37,7 @@ def overridden_config(config: dict[str, Any], overrides: Mapping[str, Any]) -> d
 
 
 def vllm_overrides(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the `hf_overrides` under which vLLM rotates as the trainer does."""
+    """Return the changes to the text model's config under which vLLM rotates as the trainer does."""
     text = text_config(config)
     if text.get("dual_chunk_attention_config"):
         raise UserError(
@@ -47,8 +47,7 @@ def vllm_overrides(config: dict[str, Any]) -> dict[str, Any]:
     parameters = vllm_rope_parameters(text)
     if LOCAL_THETA in FAMILIES[text["model_type"]].defaults:
         parameters = {FULL: parameters, SLIDING: {"rope_type": "default", "rope_theta": text[LOCAL_THETA]}}
-    overrides = {"rope_parameters": parameters}
-    return {"text_config": overrides} if config["model_type"] in VISION_TYPES else overrides
+    return {"rope_parameters": parameters}
 
 
 def overridden_folder(folder: Path, overrides: Mapping[str, Any]) -> Path:

@@ -88,7 +88,9 @@ def vllm_rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     if kind == "yarn":
         parameters |= {key: rope[key] for key in _YARN_RAMP_KEYS if rope.get(key) is not None}
         parameters["truncate"] = bool(rope.get("truncate", True))
-        parameters |= {"attn_factor": _yarn_attention_factor(rope), "apply_yarn_scaling": False}
+        # The last key is for a family that vLLM runs through transformers' modules.
+        factor = _yarn_attention_factor(rope)
+        parameters |= {"attn_factor": factor, "apply_yarn_scaling": False, "attention_factor": factor}
     if config.get(ROTATED_SHARE) not in (None, 1):
         parameters[ROTATED_SHARE] = config[ROTATED_SHARE]
     return parameters

@@ -22,6 +22,7 @@ from tests.tiny import tiny_model, tiny_tokenizer
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
+GEMMA_ROPES = {"full_attention": {"rope_type": "linear", "factor": 8.0}, "sliding_attention": {"rope_theta": 50.0}}
 MODELS = {
     "llama": {"family": "llama", "tie_word_embeddings": True, "num_hidden_layers": 5},
     "mistral": {"family": "mistral", "num_hidden_layers": 3},
@@ -39,6 +40,11 @@ MODELS = {
     "unnormalised_experts": {"family": "qwen3_moe", "num_experts_per_tok": 3, "moe_intermediate_size": 20},
     "one_expert_a_token": {"family": "qwen3_moe", "num_experts_per_tok": 1},
     "mixtral": {"family": "mixtral"},
+    "window": {"family": "mistral", "sliding_window": 4},
+    "one_window": {"family": "qwen2", "use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
+    "smollm3": {"family": "smollm3", "rope_parameters": YARN},
+    "gemma3": {"family": "gemma3", "tie_word_embeddings": True, "rope_parameters": GEMMA_ROPES},
+    "gemma3_text": {"family": "gemma3_text", "attention_bias": True, "num_hidden_layers": 3},
     "one_kv_head": {"family": "qwen2", "num_key_value_heads": 1},
     "three_kv_heads": {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 48},
 }
@@ -90,6 +96,8 @@ def assert_near(actual, expected, tolerance, what):
 def hf_gradient(hf, name):
     """transformers holds a layer's experts stacked, and Mixtral's under other names than its files do."""
     name = name.replace("block_sparse_moe", "mlp")
+    if hasattr(hf.model, "language_model"):
+        name = name.replace("model.", "model.language_model.", 1)
     if not (found := re.fullmatch(r"(.*experts)\.(\d+)\.(\w+)\.weight", name)):
         return hf.get_parameter(name).grad
     module, expert, part = found.groups()
@@ -158,7 +166,7 @@ def test_one_rank(models, name):
 
 
 @pytest.mark.parametrize("options", [{"recompute": True}, {"recompute": "selective"}, {"share": False}])
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "biases", "attention_bias"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "biases", "attention_bias", "gemma3_text"])
 def test_recomputation_and_unshared_prompts(models, name, options):
     check_parity(models / name, runtime_for(**options), max_tokens=1000)
 
@@ -176,10 +184,10 @@ def test_rope_scaling_at_2048_tokens(models, name):
 def two_ranks(models):
     models = Path(models)
     runtime = runtime_for(tensor=2)
-    for name in ("llama", "qwen2", "qwen3", "biases"):
+    for name in ("llama", "qwen2", "qwen3", "biases", "gemma3"):
         check_parity(models / name, runtime)
     runtime = runtime_for(tensor=2, sequence=False, recompute=True)
-    for name in ("qwen3", "biases"):
+    for name in ("qwen3", "biases", "gemma3_text"):
         check_parity(models / name, runtime)
     runtime = runtime_for(pipeline=2)
     for name in ("llama", "mistral"):  # 3 + 2 layers, tied; 2 + 1 layers, untied
@@ -189,7 +197,7 @@ def two_ranks(models):
     check_parity(models / "qwen2", runtime, rows=some_rows(lengths=((7,),)))  # fewer responses than ranks
     check_parity(models / "mixtral", runtime, rows=some_rows(lengths=((7,),)))
 
-    for name in ("qwen3", "one_kv_head", "three_kv_heads"):
+    for name in ("qwen3", "one_kv_head", "three_kv_heads", "gemma3"):
         check_parity(models / name, runtime_for(context=2, recompute=name == "qwen3"))
     check_parity(models / "qwen2", runtime_for(context=2), rows=some_rows(9, ((1,),)))  # a rank without outputs
     for layout in ({"expert": 2}, {"tensor": 2}, {"tensor": 2, "expert": 2}, {"pipeline": 2}):
