@@ -12,7 +12,15 @@ SHORT_SEQUENCE_TOKENS = 128
 
 
 def attention_backend(shape: Architecture, tensor: int, dtype: torch.dtype, length: int, budget: int) -> str:
-    """Ask TransformerEngine, for a training pack of `budget` tokens whose longest sequence has `length`."""
+    """Ask TransformerEngine, for a training pack of `budget` tokens whose longest sequence has `length`.
+
+    Layers with a window may get another backend than those without. If any gets the unfused one, that is the answer.
+    """
+    names = dict.fromkeys(_backend(shape, window, tensor, dtype, length, budget) for window in shape.windows)
+    return UNFUSED if UNFUSED in names else " and ".join(names)
+
+
+def _backend(shape: Architecture, window: int | None, tensor: int, dtype: torch.dtype, length: int, budget: int) -> str:
     from transformer_engine.pytorch.attention.dot_product_attention import utils
 
     tokens = max(budget, length)
@@ -32,7 +40,7 @@ def attention_backend(shape: Architecture, tensor: int, dtype: torch.dtype, leng
         head_dim_qk=shape.head_size,
         head_dim_v=shape.head_size,
         attn_mask_type="padding_causal",
-        window_size=(-1, 0),
+        window_size=(window - 1 if window else -1, 0),
         bottom_right_diagonal=False,
         core_attention_bias_requires_grad=False,
         deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),

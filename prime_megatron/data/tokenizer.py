@@ -144,7 +144,8 @@ def _eos_ids(file: Path) -> list[int | None]:
     if not file.is_file():
         return []
     try:
-        ids = json.loads(file.read_bytes()).get("eos_token_id")
+        config = json.loads(file.read_bytes())
     except ValueError as error:
         raise UserError(f"{file} is not valid JSON: {error}") from error
+    ids = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
     return ids if isinstance(ids, list) else [ids]

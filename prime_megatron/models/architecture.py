@@ -15,7 +15,6 @@ from prime_megatron.models.layer import Attention, DeltaNet, Experts, Layer, Rop
 from prime_megatron.models.rope import max_positions
 from prime_megatron.settings.parallel import ParallelConfig
 
-MAX_EXPERTS = 256  # a replayed choice is one byte
 _TIED = "tie_word_embeddings"
 
 
@@ -80,11 +79,8 @@ class Architecture:
             embedding_scale=config["hidden_size"] ** 0.5 if family.scales_embedding else 1.0,
             has_vision=whole_config["model_type"] in VISION_TYPES,
         )
-        if not model.experts_per_token <= model.experts <= MAX_EXPERTS:
-            raise UserError(
-                f"the model takes {model.experts_per_token} of {model.experts} experts; "
-                f"from 1 to {MAX_EXPERTS} experts are supported"
-            )
+        if model.experts_per_token > model.experts:
+            raise UserError(f"the model takes {model.experts_per_token} experts a token, and has only {model.experts}")
         return model
 
     @property
@@ -123,6 +119,12 @@ class Architecture:
         """The different RoPEs that the layers have, in order."""
         attentions = (layer.attention for layer in self.stack if isinstance(layer.attention, Attention))
         return list(dict.fromkeys(attention.rope for attention in attentions if attention.rope))
+
+    @property
+    def windows(self) -> list[int | None]:
+        """The different windows that the layers of softmax attention have. None is that of full attention."""
+        attentions = (layer.attention for layer in self.stack if isinstance(layer.attention, Attention))
+        return list(dict.fromkeys(attention.window for attention in attentions))
 
     @property
     def rope_frequencies(self) -> tuple[float, ...]:

@@ -12,11 +12,11 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from prime_megatron.errors import RunError, UserError
 from prime_megatron.models.architecture import Architecture, read_model_config
-from prime_megatron.models.files import WeightReader
+from prime_megatron.models.files import WeightReader, untrained_tensors
 from prime_megatron.models.hub import fetch_model, fingerprint
 from prime_megatron.models.rounding import column_noise, merged, row_noise
-from prime_megatron.models.stored import WHOLE
-from prime_megatron.models.tensors import TensorSpec, adapter_specs, buckets
+from prime_megatron.models.stored import WHOLE, StoredTensor
+from prime_megatron.models.tensors import Adapter, TensorSpec, adapter_specs, buckets
 from prime_megatron.runs.checkpoints import read_manifest
 
 
@@ -27,10 +27,27 @@ def read_weights(
 
     An adapter is merged as a run in `dtype` merges it. The default is the dtype of the run that saved it.
     """
-    manifest = read_manifest(folder.parent)
-    adapter = next(state.adapter for name, state in manifest.learners.items() if name == folder.name)
-    if not adapter:
+    if not (adapted := _adapter_and_base(folder)):
         return read_stored(folder, specs)
+    adapter, base = adapted
+    head = [spec for spec in specs if spec.name.startswith("score.")]
+    trained = [*adapter_specs(Architecture.from_folder(folder / "files"), adapter.rank), *head]
+    factors = dict(read_stored(folder, trained))
+    dtype = dtype or getattr(torch, read_model_config(folder / "files")["dtype"])
+    return _merged_weights(WeightReader(base, dtype=dtype), specs, factors, adapter.scale, dtype)
+
+
+def read_untrained(folder: Path) -> dict[str, StoredTensor]:
+    """Return the tensors that an export of this folder's model takes over unchanged, such as a vision tower's."""
+    adapted = _adapter_and_base(folder)
+    return untrained_tensors(adapted[1] if adapted else folder / "files")
+
+
+def _adapter_and_base(folder: Path) -> tuple[Adapter, Path] | None:
+    """If a checkpoint's model is an adapter, return it with the folder of its base, which must be unchanged."""
+    manifest = read_manifest(folder.parent)
+    if not (adapter := manifest.learners[folder.name].adapter):
+        return None
     # The role's `path_key`. A role without a path of its own has no fingerprint under it, and starts from the policy's.
     key = "reward_model.path" if folder.name == "reward_model" else f"credit.{folder.name}"
     try:
@@ -39,11 +56,7 @@ def read_weights(
             raise UserError("its weights have changed since")
     except UserError as error:
         raise UserError(f"{folder} is a LoRA adapter, and needs its base {adapter.base}: {error}") from error
-    head = [spec for spec in specs if spec.name.startswith("score.")]
-    trained = [*adapter_specs(Architecture.from_folder(folder / "files"), adapter.rank), *head]
-    factors = dict(read_stored(folder, trained))
-    dtype = dtype or getattr(torch, read_model_config(folder / "files")["dtype"])
-    return _merged_weights(WeightReader(base, dtype=dtype), specs, factors, adapter.scale, dtype)
+    return adapter, base
 
 
 def read_stored(folder: Path, specs: list[TensorSpec]) -> Iterator[tuple[str, Tensor]]:

@@ -62,7 +62,7 @@ def small_config(family: str = "qwen3", tensor: int = 1, pipeline: int = 1, expe
     sizes |= {"full_attention_interval": 2, "sliding_window_pattern": 2, "no_rope_layer_interval": 2}
     known = {*FAMILIES[family].defaults, *(["moe_intermediate_size"] if FAMILIES[family].experts else [])}
     config |= {key: size for key, size in sizes.items() if key in known}
-    if "sliding_window_pattern" in known:
+    if family in ("mistral", "gemma3_text"):
         config["sliding_window"] = SMALL_WINDOW
     return config | {"pad_token_id": None, "bos_token_id": None}  # some families' defaults lie beyond the vocabulary
 

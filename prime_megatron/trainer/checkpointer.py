@@ -25,7 +25,7 @@ from prime_megatron.backend.checkpointing import (
 )
 from prime_megatron.distributed.world import gather
 from prime_megatron.errors import RunError, UserError, writing
-from prime_megatron.models.files import copy_small_files, write_model
+from prime_megatron.models.files import copy_small_files, copy_untrained_tensors, write_model
 from prime_megatron.models.tensors import tensor_specs
 from prime_megatron.runs.best_model import BestModel
 from prime_megatron.runs.checkpoints import CARRIED, Checkpoints, LearnerState, Manifest, read_manifest
@@ -191,6 +191,8 @@ class Checkpointer:
                 model = learner.model
                 files = partial / name / "files"
                 copy_small_files(model.folder, files, model.head, model.runtime.dtype, model.config_changes)
+                if not model.adapter:  # an adapter's export reads its base anyway
+                    copy_untrained_tensors(model.folder, files)
             if carried:
                 (partial / CARRIED).write_bytes(carried)
             self._checkpoints.commit(manifest, config.keep, config.keep_every_steps, best)

@@ -41,7 +41,9 @@ def _standardise(config: HfConfig) -> HfConfig:
 
 
 def _attention(config: HfConfig, index: int) -> Attention | DeltaNet:
-    require(config, {"attention_bias": False, "attn_output_gate": True})
+    require(config, {"attention_bias": False, "attn_output_gate": True, "layer_scale": None})
+    if config.get("output_gate_type") != "silu":  # the DeltaNet's, for which "swish" is another word
+        require(config, {"output_gate_type": "swish"})
     usual = LINEAR if (index + 1) % whole_number(config, "full_attention_interval") else FULL
     if listed(config, "layer_types", index, usual, (FULL, LINEAR)) == FULL:
         return replace(attention(config, partial=True), gated=True)
