@@ -1,0 +1,40 @@
+"""What the learning benchmarks share: running a command once for each folder, and intervals over seeds."""
+
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from statistics import fmean, stdev
+
+from prime_megatron import cli
+from prime_megatron.runs.metrics import METRICS_FILE, Journal
+
+# The 97.5th percentile of Student's t, by the number of seeds.
+T_VALUES = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571, 7: 2.447, 8: 2.365}
+
+
+def run(command: str, arguments: Sequence[str], folder: Path) -> Path:
+    """Run a command in this process, unless it has finished before. Its output goes into a log beside the folder."""
+    log, unfinished = (folder.with_name(folder.name + suffix) for suffix in (".log", ".unfinished.log"))
+    if not log.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with unfinished.open("a", buffering=1) as output, redirect_stdout(output):
+            status = cli.main([command, *arguments, f"run.dir={folder}"])
+        if status:
+            raise SystemExit(f"`{command}` ended with exit status {status}; see {unfinished}.")
+        unfinished.rename(log)
+    return folder
+
+
+def series(folder: Path, metric: str) -> list[float]:
+    """Return a metric's values, at the steps of a run that have it."""
+    return [record[metric] for record in Journal(folder / METRICS_FILE) if metric in record]
+
+
+def margin(values: Sequence[float]) -> float:
+    """Return half the width of the 95% t interval of the mean."""
+    return T_VALUES[len(values)] * stdev(values) / len(values) ** 0.5
+
+
+def percent(values: Sequence[float], sign: str = "") -> str:
+    """Write the mean of some shares and its interval in percent. A `sign` of "+" suits differences."""
+    return f"{100 * fmean(values):{sign}.0f} ± {100 * margin(values):.0f}"
