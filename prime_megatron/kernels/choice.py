@@ -17,6 +17,7 @@ _PREFERENCES = {
     "step_weights": ("triton", "torch"),
     "elementwise": ("triton", "cpu", "torch"),
     "experts": ("grouped",),
+    "delta_rule": ("fla", "torch"),
 }
 
 
@@ -30,12 +31,13 @@ class Kernels:
     step_weights: str = "torch"
     elementwise: str = "torch"
     experts: str = "torch"
+    delta_rule: str = "torch"
     gradient_accumulation_fusion: bool = False
     overlap_collectives: bool = False
 
-    def describe(self) -> str:
+    def describe(self, with_delta_net: bool = False) -> str:
         fusion = ", fused gradient accumulation" if self.gradient_accumulation_fusion else ""
-        left_out = ["experts"]
+        left_out = ["experts"] if with_delta_net else ["experts", "delta_rule"]
         if self.layers != "local":
             left_out += ["attention", "elementwise"]
         return ", ".join(f"{key} {getattr(self, key)}" for key in _PREFERENCES if key not in left_out) + fusion
@@ -70,6 +72,8 @@ def _unmet_need(backend: str, device: torch.device, dtype: torch.dtype) -> str |
         return None if _installed("triton") else "the triton package"
     if backend == "transformer_engine":
         return None if _installed("transformer_engine") else "TransformerEngine"
+    if backend == "fla" and not _installed("fla"):
+        return "the fla-core package (flash-linear-attention)"
     if dtype == torch.float32:
         return "model.dtype=bfloat16"
     capability, name = ((9, 0), "a Hopper") if backend == "cudnn" else ((8, 0), "an Ampere")

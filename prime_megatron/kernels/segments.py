@@ -31,6 +31,10 @@ class Segments:
             raise ValueError("a prefix must come before its segment in the pack")
         return cls(tuple(query_lengths), tuple(prefix if prefix[1] else (0, 0) for prefix in prefixes), device)
 
+    @property
+    def has_prefixes(self) -> bool:
+        return any(length for _, length in self.prefixes)
+
     @cached_property
     def spans(self) -> list[list[slice]]:
         """For each segment, what it attends to: its prefixes, and last its own tokens."""
@@ -62,6 +66,6 @@ class Segments:
     @cached_property
     def key_index(self) -> Tensor | None:
         """The tokens that each segment attends to, one segment after another. None if that is the pack as it is."""
-        if not any(length for _, length in self.prefixes):
+        if not self.has_prefixes:
             return None
         return to_device(torch.cat(self.visible_tokens), self.device)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from prime_megatron.errors import RunError
 from prime_megatron.kernels.attention import Segments, packed_attention
 from prime_megatron.kernels.choice import Kernels
+from prime_megatron.kernels.delta_rule import causal_convolution, gated_delta_rule
 from prime_megatron.kernels.elementwise import geglu, rms_norm, rotate, swiglu
 from prime_megatron.kernels.experts import grouped_linear
 from prime_megatron.kernels.log_probs import token_log_probs
@@ -18,10 +21,22 @@ _SHORT_PACK = [40, 1, 150, 33, 20], [(0, 0), (0, 40), (0, 40), (0, 0), (41, 150)
 _LONG_PACK = [100, 5900, 5800], [(0, 0), (0, 100), (0, 100)]  # shorter ones never reach cuDNN
 
 
-def check_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> list[str]:
+class DeltaHeads(NamedTuple):
+    """One rank's share of a Gated DeltaNet layer. Its kernels are compiled and tuned for each such shape."""
+
+    key_heads: int = 1
+    value_heads: int = 2
+    key_size: int = 128
+    value_size: int = 128
+    conv_size: int = 4
+
+
+def check_kernels(
+    kernels: Kernels, device: torch.device, dtype: torch.dtype, delta_heads: DeltaHeads | None = None
+) -> list[str]:
     """A line for each fused path. One that fails, or differs from its reference, is an error that names its switch."""
     lines = []
-    for key, run in _CASES.items():
+    for key, run in (_CASES | {"delta_rule": partial(_delta_rule, heads=delta_heads or DeltaHeads())}).items():
         if (backend := getattr(kernels, key)) == "torch":
             continue
         name, remedy = f"kernels.{key}={backend}", f"Set kernels.{key}=torch to do without it."
@@ -34,6 +49,8 @@ def check_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) ->
             errors.append(float((result.float() - reference.float()).norm() / reference.float().norm()))
             rounded = dtype != torch.float32 or (key, backend) == ("step_weights", "transformer_engine")
             limit = 2e-2 if result.dtype != torch.float32 else 2e-3 if rounded else 1e-4
+            if key == "delta_rule":  # its kernels round their intermediate states too
+                limit *= 2
             if not errors[-1] <= limit:  # NaN fails too
                 raise RunError(
                     f"{name} differs from its torch reference by {errors[-1]:.1e} (limit {limit:.0e}). {remedy}"
@@ -118,7 +135,27 @@ def _experts(backend: str, inputs: _Inputs) -> Sequence[Tensor]:
     return inputs.with_gradients(product, inputs.normal(56, 64), inputs.normal(5, 96, 64))
 
 
-_CASES = {
+def _delta_rule(backend: str, inputs: _Inputs, heads: DeltaHeads) -> Sequence[Tensor]:
+    key_heads, value_heads, key_size, value_size, conv_size = heads
+    widths = [key_heads * key_size, key_heads * key_size, value_heads * value_size]
+    results: list[Tensor] = []
+    for prefixes in [(0, 0)] * 4, [(0, 0), (0, 40), (0, 40), (0, 0)]:
+        segments = Segments.build([40, 1, 150, 33], prefixes, inputs.device)
+
+        def mix(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, segments: Segments = segments) -> Tensor:
+            log_decay = -F.softplus(decay.float() - 4)  # slow, so that a state matters for several chunks
+            return gated_delta_rule(q, k, v, log_decay, beta.sigmoid(), segments, backend=backend)
+
+        convolve = partial(causal_convolution, segments=segments, backend=backend)
+        results += inputs.with_gradients(
+            convolve, inputs.normal(224, sum(widths)), inputs.normal(sum(widths), conv_size)
+        )
+        shapes = (key_heads, key_size), (key_heads, key_size), (value_heads, value_size), (value_heads,), (value_heads,)
+        results += inputs.with_gradients(mix, *(inputs.normal(224, *shape) for shape in shapes))
+    return results
+
+
+_CASES: dict[str, Callable[[str, _Inputs], Sequence[Tensor]]] = {
     "attention": _attention,
     "log_probs": _log_probs,
     "step_weights": _step_weights,

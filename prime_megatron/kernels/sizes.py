@@ -10,6 +10,9 @@ CPU_BLOCK_TOKENS = 128
 CPU_KEPT_KEYS = 512
 """Blocks with no more keys save their probabilities; others compute them again."""
 
+DELTA_CHUNK_TOKENS = 64
+"""Tokens in one chunk of the gated delta rule. flash-linear-attention's kernels assume this size."""
+
 PREFILL_TOKENS = 2048
 """Prompt tokens in one pass of the embedded engine."""
 DECODE_STEPS = {"cpu": (4, 1, 16), "cuda": (32, 8, 128)}

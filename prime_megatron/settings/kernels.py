@@ -34,6 +34,8 @@ class KernelsConfig(Section):
     """RMSNorm, RoPE and the gated activation in the local layers."""
     experts: Literal["auto", "grouped", "torch"] = "auto"
     """The experts' matmuls, in either kind of layers. `grouped`: one call for all experts. `torch`: a loop."""
+    delta_rule: Literal["auto", "fla", "torch"] = "auto"
+    """The convolution and recurrence of Gated DeltaNet layers. `fla`: flash-linear-attention (GPU, bfloat16)."""
     gradient_accumulation_fusion: Annotated[bool, TRAINING] = True
     """Add weight gradients straight into the fp32 buffer, on a GPU that has Apex's extension for it."""
     overlap_collectives: Annotated[bool, TRAINING] = True

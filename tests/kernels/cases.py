@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from prime_megatron.kernels.attention import Segments, packed_attention
+from prime_megatron.kernels.delta_rule import causal_convolution, gated_delta_rule
 from prime_megatron.kernels.elementwise import geglu, rms_norm, rotate, swiglu
 from prime_megatron.kernels.log_probs import token_log_probs
 from prime_megatron.kernels.min_form import step_scores
@@ -122,6 +123,63 @@ def check_attention(backend, lengths, prefixes, device="cpu", dtype=torch.float3
         return packed_attention(*qkv.split(heads, 1), segments, scale=0.2, backend=backend, window=window)
 
     assert_same_function(ours, plain, normal(sum(lengths), sum(heads), 64, device=device, dtype=dtype))
+
+
+DELTA_PACKS = {
+    "independent": ([3, 130, 1, 64, 2], [(0, 0)] * 5),
+    "shared": ([2, 70, 66, 1, 1, 5, 9], [(0, 0), (0, 2), (2, 70), (2, 70), (0, 2), (139, 1), (0, 0)]),
+}
+
+
+def token_by_token(step, state, segments):
+    """Run a recurrence over each segment alone, from the start of its first prefix."""
+    outputs = []
+    for tokens, own in zip(segments.visible_tokens, segments.query_lengths, strict=True):
+        current, seen = state, []
+        for token in tokens.tolist():
+            output, current = step(token, current)
+            seen.append(output)
+        outputs += seen[-own:]
+    return torch.stack(outputs)
+
+
+def check_convolution(backend, lengths, prefixes, device="cpu", dtype=torch.float32):
+    segments = Segments.build(lengths, prefixes, torch.device(device))
+
+    def plain(x, weight):
+        def step(token, recent):
+            recent = torch.cat([recent[1:], x[token, None, 8:]])
+            return torch.nn.functional.silu((recent * weight.T).sum(0)), recent
+
+        return token_by_token(step, torch.zeros_like(weight.T), segments)
+
+    inputs = (normal(*shape, device=device, dtype=dtype) for shape in ((sum(lengths), 40), (32, 4)))
+    assert_same_function(lambda x, w: causal_convolution(x[:, 8:], w, segments, backend=backend), plain, *inputs)
+
+
+def check_delta_rule(backend, lengths, prefixes, device="cpu", dtype=torch.float32, key_heads=2, sizes=(16, 32)):
+    segments, (key_size, value_size) = Segments.build(lengths, prefixes, torch.device(device)), sizes
+
+    def split(x):
+        """Two value heads for each key head: one that forgets slowly, and one that forgets within a few tokens."""
+        q, k, v, gates = x.split([key_size, key_size, 2 * value_size, 4], -1)
+        log_decay = -gates[..., :2].to(torch.promote_types(x.dtype, torch.float32)).square() * x.new_tensor([2**-6, 1])
+        return q, k, v.unflatten(2, (2, -1)).flatten(1, 2), log_decay.flatten(1), gates[..., 2:].sigmoid().flatten(1)
+
+    def plain(x):
+        q, k, v, log_decay, beta = split(x)
+        q, k = ((y / (y.square().sum(-1, keepdim=True) + 1e-6).sqrt()).repeat_interleave(2, 1) for y in (q, k))
+
+        def step(token, state):
+            state = state * log_decay[token, :, None, None].exp()
+            error = v[token] - torch.einsum("hk,hkv->hv", k[token], state)
+            state = state + torch.einsum("h,hk,hv->hkv", beta[token], k[token], error)
+            return torch.einsum("hk,hkv->hv", q[token], state) / key_size**0.5, state
+
+        return token_by_token(step, x.new_zeros(2 * key_heads, key_size, value_size), segments)
+
+    x = normal(sum(lengths), key_heads, 2 * key_size + 2 * value_size + 4, device=device, dtype=dtype)
+    assert_same_function(lambda x: gated_delta_rule(*split(x), segments, backend=backend), plain, x)
 
 
 def check_rotate(backend, device="cpu", dtype=torch.float32):

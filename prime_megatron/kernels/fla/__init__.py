@@ -1,0 +1,1 @@
+"""The paths that flash-linear-attention computes."""
