@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from megatron.core import __version__ as megatron_version
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerLayer
+from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor, nn
 
 from prime_megatron.backend.dispatch import OrderedDispatcher
-from prime_megatron.backend.layers import LayerConfig, Routing
+from prime_megatron.backend.layers import LayerConfig, Routing, SwiGLU
 from prime_megatron.kernels.elementwise import swiglu
 from prime_megatron.kernels.experts import grouped_linear, route
 
@@ -34,7 +37,7 @@ class Router(nn.Module):
     def forward(self, hidden: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """[T, 1, hidden size] -> each expert's weight, and whether it is chosen: both [T, experts]."""
         config, routing = self.config, self.routing
-        given = None if routing.replayed is None else routing.replayed[:, self.layer].long() - 1
+        given = None if routing.replayed is None else _decode_choices(routing.replayed[:, self.layer])
         chosen, weights = route(
             hidden.squeeze(1), self.weight, config.moe_router_topk, config.renormalise_experts, given
         )
@@ -42,6 +45,15 @@ class Router(nn.Module):
         is_chosen = torch.zeros_like(zeros, dtype=torch.bool).scatter_(1, chosen, True)
         routing.load[self.layer] = (is_chosen & routing.counted[:, None]).sum(0)
         return zeros.scatter(1, chosen, weights), is_chosen
+
+
+def _decode_choices(replayed: Tensor) -> Tensor:
+    """Turn a layer's bytes [T, experts per token] into the experts' numbers, or -1 for a token that has no choice.
+
+    A byte is the number plus 1, modulo 256. A token's experts differ, so a row that is all 0 can mean "none".
+    """
+    numbers = replayed.long()
+    return ((numbers - 1) % 256).where(numbers.any(1, keepdim=True), -1)
 
 
 class GroupedLinear(nn.Module):
@@ -71,12 +83,12 @@ class GroupedExperts(nn.Module):
         return self.linear_fc2(activated * weights[:, None].to(x.dtype), counts), None
 
 
-def expert_mlp() -> Any:
-    """For the `mlp` of a layer spec."""
-    submodules = MoESubmodules(experts=GroupedExperts, router=Router)
-    if megatron_version.startswith("0.16"):
-        return ModuleSpec(MoELayer, submodules=submodules)
-    return partial(MoELayer, submodules=submodules)
+def expert_mlp(shared: bool = False) -> Any:
+    """Return the `mlp` of a layer spec. A `shared` expert takes every token, and is split like a dense MLP."""
+    spec = ModuleSpec if megatron_version.startswith("0.16") else partial
+    dense = MLPSubmodules(linear_fc1=ColumnParallelLinear, activation_func=SwiGLU, linear_fc2=RowParallelLinear)
+    shared_expert = spec(SharedExpertMLP, submodules=dense) if shared else None
+    return spec(MoELayer, submodules=MoESubmodules(experts=GroupedExperts, shared_experts=shared_expert, router=Router))
 
 
 def complete_expert_layer(layer: TransformerLayer, groups: ProcessGroupCollection) -> None:

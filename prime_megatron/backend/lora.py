@@ -1,6 +1,7 @@
 """LoRA: trainable adapters on a frozen model, which several of them can share."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -81,9 +82,11 @@ class LoraModel(Model):
         self.specs, self.shards = adapter_specs(self.architecture, adapter.rank), []
         self._factors_of: dict[nn.Module, Factors] = {}
         by_name = {spec.name: spec for spec in self.specs}
-        base_shards = {shard.spec.name: shard for shard in base.shards}
+        base_shards = defaultdict(list)
+        for shard in base.shards:
+            base_shards[shard.spec.name].append(shard)
         for layer in self.trunk.decoder.layers:
-            for name, module in adapted_modules(self.architecture).items():
+            for name, module in adapted_modules(self.architecture, layer.layer_number - 1).items():
                 linear = layer.get_submodule(name)
                 factors = self._factors_of[linear] = Factors(linear.weight, module, adapter, self.mesh)
                 self.module.factors.append(factors)
@@ -92,12 +95,11 @@ class LoraModel(Model):
                 for shard in fused_shards(factors.a, a_specs, False, self.architecture, self.mesh):
                     shard.write(factors.a.detach(), _first_values(shard, seed))
                     self.shards.append(shard)
-                b_shards = fused_shards(factors.b, b_specs, "qkv" in name, self.architecture, self.mesh)
-                for number, shard in enumerate(b_shards):
-                    shard.view(factors.part_of_row)[:, :, number] = 1
+                for shard in fused_shards(factors.b, b_specs, "qkv" in name, self.architecture, self.mesh):
+                    shard.view(factors.part_of_row)[..., b_specs.index(shard.spec), :] = 1
                     self.shards.append(shard)
-                for part in parts:
-                    _draw_noise(factors, base_shards[f"{part}.weight"])
+                for shard in (shard for part in parts for shard in base_shards[f"{part}.weight"]):
+                    _draw_noise(factors, shard)
 
     def own_parameters(self) -> list[nn.Parameter]:
         return list(self.module.factors.parameters())
@@ -145,7 +147,7 @@ def _first_values(shard: Shard, seed: str) -> Tensor:
 
 
 def _draw_noise(factors: Factors, weight: Shard) -> None:
-    """Fill in the noise for one projection. It is drawn whole, so that the layout does not matter."""
+    """Fill in the noise for a block of a projection. It is drawn whole, so that the layout does not matter."""
     (height, width), (rows, columns) = weight.spec.shape, weight.block
     weight.write(factors.row_noise, row_noise(weight.spec.name, height)[rows])
     factors.column_noise.copy_(column_noise(width)[columns])
