@@ -49,8 +49,8 @@ def compare_cpu_kernels(**layout):
 
 
 def break_a_gradient(monkeypatch):
-    right = elementwise.swiglu_backward
-    monkeypatch.setattr(elementwise, "swiglu_backward", lambda x, grad: 1.2 * right(x, grad))
+    right = elementwise.glu_backward
+    monkeypatch.setattr(elementwise, "glu_backward", lambda *arguments: 1.2 * right(*arguments))
 
 
 @on_a_cpu
