@@ -1,7 +1,7 @@
 """Compares what TransformerEngine and Apex put inside Megatron with the plain paths, on a tiny model."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -39,10 +39,10 @@ def check_layers(runtime: Runtime) -> list[str]:
     return [check(runtime) for check, used in in_use.items() if used]
 
 
-def check_spec(runtime: Runtime) -> str:
+def check_spec(runtime: Runtime, families: Sequence[str] = ()) -> str:
     fused = replace(runtime, kernels=replace(runtime.kernels, gradient_accumulation_fusion=False))
     local = replace(fused, kernels=replace(fused.kernels, layers="local"))
-    return compare_passes(fused, local, "kernels.layers=transformer_engine", "kernels.layers=local")
+    return compare_passes(fused, local, "kernels.layers=transformer_engine", "kernels.layers=local", families)
 
 
 def check_accumulation(runtime: Runtime) -> str:
@@ -51,11 +51,14 @@ def check_accumulation(runtime: Runtime) -> str:
     return compare_passes(runtime, unfused, f"{key}=true", f"{key}=false")
 
 
-def compare_passes(runtime: Runtime, reference: Runtime, name: str, switch: str) -> str:
-    """Log-probs and every gradient, for a model with biases, one with query and key norms, and one with experts."""
+def compare_passes(runtime: Runtime, reference: Runtime, name: str, switch: str, families: Sequence[str] = ()) -> str:
+    """Compare the log-probs and every gradient of a tiny model of each family.
+
+    By default those are a model with biases, one with query and key norms, and one with experts.
+    """
     remedy = f"Set {switch} to do without it."
     errors: dict[str, float] = {}
-    for family in ("qwen2", "qwen3", *["qwen3_moe"] * (runtime.kernels.experts != "torch")):
+    for family in families or ("qwen2", "qwen3", *["qwen3_moe"] * (runtime.kernels.experts != "torch")):
         with _model_folder(family, runtime.mesh) as folder:
             expected = _results(_learner(folder, reference))
             with _blamed(name, remedy):
@@ -112,7 +115,7 @@ def _model_folder(family: str, mesh: Mesh) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         layout = mesh.layout
         config = small_config(family, layout.tensor * layout.context, layout.pipeline, layout.expert)
-        if family == "qwen3_moe":  # every token takes every expert, so that rounding cannot change a choice
+        if "num_experts" in config:  # every token takes every expert, so that rounding cannot change a choice
             config["num_experts_per_tok"] = config["num_experts"]
         yield write_random_model(Path(scratch) / family, config)
 

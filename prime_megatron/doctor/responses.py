@@ -54,7 +54,8 @@ def paused_response_faults(
         return faults
 
     size = sampling.max_tokens * shape.layers * shape.experts_per_token
-    if any(len(response.experts) != size or 0 in response.experts for response in responses):
+    unreported = bytes(shape.experts_per_token)  # a single 0 is the last of 256 experts
+    if any(len(response.experts) != size or unreported in response.experts for response in responses):
         return [*faults, "router replay: the engine did not report the experts of every token of a paused response"]
     experts = torch.tensor([list(response.experts) for response in responses], dtype=torch.uint8)
     experts = experts.view(*tokens.shape, -1)

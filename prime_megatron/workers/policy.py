@@ -234,7 +234,7 @@ class PolicyOutputs:
 def _expert_metrics(load: Tensor, batch: Batch) -> Metrics:
     """Summarize how evenly the tokens were spread over the experts. `load` is [layers, experts]."""
     busiest = load.amax(1) / load.double().mean(1).clamp(min=1e-9)
-    replayed = 0.0 if batch.experts is None else (batch.experts[:, :1] > 0).any(1).double().mean().item()
+    replayed = 0.0 if batch.experts is None else (batch.experts[:, :2] > 0).any(1).double().mean().item()
     return {
         "moe/max_load": busiest.mean().item(),
         "moe/worst_layer_load": busiest.max().item(),
