@@ -26,6 +26,7 @@ from prime_megatron.trainer.inputs.reward_sources import (
     files_without_answer_column,
     has_own_grader,
 )
+from prime_megatron.trainer.inputs.stored_rollouts import check_warm_up
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Inputs:
         names, weights = config.data.train_files, config.data.weights
         mix = Mix(names, train.rows_of_entries(len(names)), weights) if weights else None
         stream = PromptStream(train, tokenizer, config.prompting, config.run.seed, mix)
+        if not Checkpoints(config.run.dir).steps():
+            check_warm_up(config, stream, tokenizer)
         notes = [*train.notes(environment_traits(config.rollout).grades), *stream.notes(), *([mix.note] if mix else [])]
         held_out = validation_stream(validation, tokenizer, config, notes) if validation else None
         notes += [f"Validation: {note}" for note in (held_out.notes() if held_out else ())]
