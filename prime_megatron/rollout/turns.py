@@ -23,7 +23,7 @@ from prime_megatron.distributed.world import COLLECTIVE_TIMEOUT
 from prime_megatron.rewards.task import Grade, Status
 from prime_megatron.rollout.calls import Calls
 from prime_megatron.rollout.engines.interface import CacheUse, Engine, Request, Response, Sampling, Turns
-from prime_megatron.rollout.environments.interface import Environment, EnvironmentFailure, Episode, StepResult
+from prime_megatron.rollout.environments.interface import Environment, EnvironmentFailure, Episode, TurnResult
 
 _LONGEST_TOKEN_CHARACTERS = 128
 
@@ -77,7 +77,7 @@ class TurnEngine:
         self.replica, self.replicas = engine.replica, engine.replicas
         self.leads, self.reproducible = engine.leads, engine.reproducible
         self._max_turns, self._max_running = max_turns, max_running
-        self._calls: Calls[int, StepResult | Grade] = Calls(
+        self._calls: Calls[int, TurnResult | Grade] = Calls(
             environment.workers if environment else 1, engine.reproducible
         )
         self._groups: dict[int, list[_Row]] = {}
@@ -227,7 +227,7 @@ class TurnEngine:
         done = self._calls.take_done(awaited, is_idle=not self._generating)
         return {id: self._reply(call, self._awaiting[id]) for id, call in done.items()}
 
-    def _reply(self, call: Future[StepResult | Grade], row: _Row) -> Reply:
+    def _reply(self, call: Future[TurnResult | Grade], row: _Row) -> Reply:
         try:
             result = call.result()
         except EnvironmentFailure as failure:
