@@ -14,7 +14,7 @@ from prime_megatron.models.prm_format import format_record
 from prime_megatron.models.tensors import adapter_specs, tensor_specs
 from prime_megatron.runs.checkpoints import Manifest
 from prime_megatron.runs.implicit_reference import reference_in_run
-from prime_megatron.runs.weights import read_stored, read_weights
+from prime_megatron.runs.weights import read_stored, read_untrained, read_weights
 
 
 def write_export(
@@ -35,6 +35,8 @@ def write_export(
             yield item
 
     with writing(out):
-        write_model(out.resolve(), folder / "files", state.head, specs, tensors(), dtype, changes)
+        write_model(
+            out.resolve(), folder / "files", state.head, specs, tensors(), dtype, changes, read_untrained(folder)
+        )
         if (adapter := state.adapter) and state.head == "language":  # PEFT has no form for our value head
             write_adapter(out, adapter, shape, read_stored(folder, adapter_specs(shape, adapter.rank)), dtype)
