@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 
@@ -12,3 +13,17 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    """End the output with one line for each reason why tests were skipped."""
+    result = yield
+    reports = terminalreporter.stats.get("skipped", [])
+    reasons = Counter(" ".join(report.longrepr[2].removeprefix("Skipped: ").split()) for report in reports)
+    if reasons:
+        terminalreporter.section("skipped, and why")
+        for reason, count in reasons.most_common():
+            terminalreporter.line(f"{count:4}  {reason}")
+        terminalreporter.line("CONTRIBUTING.md says what the tests need, and which ones other commands run.")
+    return result
