@@ -53,7 +53,7 @@ def main() -> None:
             importlib.import_module("asyncio")  # once, and not in every instance
         signal.signal(signal.SIGHUP, lambda *_: control.shutdown(socket.SHUT_RD))
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.waitpid(_fork(lambda: _Supervisor(control, create, close_seconds, max_closing).run()), 0)
+        os.waitpid(_fork(lambda: _InstanceSupervisor(control, create, close_seconds, max_closing).run()), 0)
     signal.alarm(EXIT_SECONDS)
 
 
@@ -75,7 +75,7 @@ def _fork(work: Callable[[], None]) -> int:
         os._exit(code)
 
 
-class _Supervisor:
+class _InstanceSupervisor:
     """Starts and ends instances. The trainer sends an instance's number: with a socket to start it, alone to end it."""
 
     def __init__(self, control: socket.socket, create: NamedCall, close_seconds: float, max_closing: int) -> None:

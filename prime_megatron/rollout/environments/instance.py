@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from prime_megatron.rewards.function import grade_of
-from prime_megatron.rollout.environments.interface import StepResult
+from prime_megatron.rollout.environments.interface import TurnResult
 from prime_megatron.support.user_code import NamedCall
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ class Instance:
             raise _Ended
 
 
-def read_step(result: Any) -> StepResult:
+def read_step(result: Any) -> TurnResult:
     """Check what `step` returned: text, None, or a dict with `reply` and perhaps `reward`."""
     if not isinstance(result, Mapping):
         if not isinstance(result, str | None):
@@ -138,7 +138,7 @@ def read_step(result: Any) -> StepResult:
         if not (is_number and abs(float(reward)) <= MAX_REWARD):
             raise ValueError(f"step's reward must be a finite number within ±{MAX_REWARD:g}, and is {reward!r:.200}")
         reward = float(reward)
-    return StepResult(None if reply is None else [reply.encode(errors="replace").decode()], reward)
+    return TurnResult(None if reply is None else [reply.encode(errors="replace").decode()], reward)
 
 
 def _last_error() -> str:

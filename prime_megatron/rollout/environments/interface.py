@@ -15,7 +15,7 @@ class EnvironmentFailure(Exception):
         self.status, self.message = status, message
 
 
-class StepResult(NamedTuple):
+class TurnResult(NamedTuple):
     """An environment's answer to one turn."""
 
     replies: list[str] | None
@@ -24,10 +24,13 @@ class StepResult(NamedTuple):
     """The turn's reward, if the environment gave one."""
 
 
+StepResult = TurnResult
+
+
 class Episode(Protocol):
     """One response's dealings with the environment."""
 
-    def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> StepResult:
+    def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> TurnResult:
         """Answer the last of the turns so far. This runs in a thread, and may block.
 
         If `is_last`, the replies go unread. `in_thinking` says whether the last turn starts inside thinking.

@@ -19,7 +19,7 @@ from prime_megatron.rewards.pool import STARTUP_SECONDS
 from prime_megatron.rewards.sandbox.inside.clock import MAX_STRETCH, Deadline
 from prime_megatron.rewards.task import Grade
 from prime_megatron.rollout.environments import host
-from prime_megatron.rollout.environments.interface import EnvironmentFailure, StepResult
+from prime_megatron.rollout.environments.interface import EnvironmentFailure, TurnResult
 from prime_megatron.settings.rollout import RolloutConfig
 from prime_megatron.support.processes import start_helper
 
@@ -86,7 +86,7 @@ class _Episode:
         self._pid = self._turns_seen = 0
         self._closed, self._in_use = threading.Event(), threading.Lock()
 
-    def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> StepResult:
+    def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> TurnResult:
         with self._calling():
             return self._catch_up(turns)
 
@@ -117,9 +117,9 @@ class _Episode:
             if self._closed.is_set():
                 self.close()
 
-    def _catch_up(self, turns: Sequence[str]) -> StepResult:
+    def _catch_up(self, turns: Sequence[str]) -> TurnResult:
         """Give the instance the turns that it has not seen, and return its answer to the last."""
-        result = StepResult(None)
+        result = TurnResult(None)
         for text in turns[self._turns_seen :]:
             result = self._ask(text)
         self._turns_seen = len(turns)

@@ -9,7 +9,7 @@ from prime_megatron.errors import UserError
 from prime_megatron.rewards.sandbox import Sandbox, choose_tier, describe_tier, open_sandbox
 from prime_megatron.rewards.sandbox.runner import SandboxError
 from prime_megatron.rewards.task import Grade
-from prime_megatron.rollout.environments.interface import EnvironmentFailure, StepResult
+from prime_megatron.rollout.environments.interface import EnvironmentFailure, TurnResult
 from prime_megatron.settings.reward import RewardConfig
 from prime_megatron.settings.rollout import RolloutConfig
 
@@ -71,11 +71,11 @@ class _Calls:
         """`code_blocks` says whether fenced blocks are calls. They are not in a code problem, whose answer is one."""
         self._tool, self._code_blocks = tool, code_blocks
 
-    def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> StepResult:
+    def step(self, turns: Sequence[str], is_last: bool, in_thinking: bool = False) -> TurnResult:
         calls = [] if is_last else find_calls(turns[-1], self._code_blocks, in_thinking)
         if len(calls) > MAX_CALLS_IN_A_TURN:
-            return StepResult([f"A turn may have up to {MAX_CALLS_IN_A_TURN} calls, and this one has {len(calls)}."])
-        return StepResult(list(map(self._tool.run, calls)) or None)
+            return TurnResult([f"A turn may have up to {MAX_CALLS_IN_A_TURN} calls, and this one has {len(calls)}."])
+        return TurnResult(list(map(self._tool.run, calls)) or None)
 
     def grade(self, turns: Sequence[str]) -> Grade:
         raise TypeError("the Python tool leaves grading to the grader")
