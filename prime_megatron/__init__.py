@@ -18,6 +18,7 @@ _HOMES = {
     "ProcessRewardModelWorker": "workers.process_reward",
     "Recipe": "recipes",
     "UserError": "errors",
+    "parse_tool_calls": "data.tool_calls",
     "train": "cli.api",
 }
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "StepModel",
     "UserError",
     "ValueModel",
+    "parse_tool_calls",
     "train",
 ]
 

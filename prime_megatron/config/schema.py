@@ -6,6 +6,7 @@ from pydantic import (
     Field,
 )
 
+from prime_megatron.data.environment_class import environment_traits
 from prime_megatron.recipes import Recipe, find_recipe
 from prime_megatron.settings.algorithm import ActorConfig, AlgorithmConfig
 from prime_megatron.settings.audit import AuditConfig
@@ -57,10 +58,12 @@ class Config(Section):
 
     @property
     def prompting(self) -> DataConfig:
-        """`data`, with the Python tool declared to the chat template if the run has it."""
-        if not self.rollout.has_python_tool or self.rollout.tool_format == "code_block":
-            return self.data
-        return self.data.model_copy(update={"template_options": self.data.template_options | {"tools": [PYTHON_TOOL]}})
+        """`data`, with the environment's tools declared to the chat template."""
+        from prime_megatron.data.chat.template import with_tools  # with Jinja, which reading a config does not need
+
+        if self.rollout.has_python_tool and self.rollout.tool_format != "code_block":
+            return with_tools(self.data, [PYTHON_TOOL])
+        return with_tools(self.data, environment_traits(self.rollout).tools)
 
     @property
     def needs_local_layers(self) -> str | None:

@@ -10,13 +10,16 @@ from typing import NamedTuple
 from prime_megatron.data.chat.messages import Message, Messages, is_trained
 from prime_megatron.data.chat.template import (
     MARK,
+    QUESTION,
     call_form,
     chat_template,
     python_call,
     render_after_question,
+    unwritten_parts,
     with_short_ids,
 )
 from prime_megatron.data.chat.writer import TurnWriter
+from prime_megatron.data.environment_class import environment_traits
 from prime_megatron.data.tokenizer import Tokenizer
 from prime_megatron.data.tool_calls import PYTHON_NAMES, Call, code_block, find_calls
 from prime_megatron.data.transcript import Transcript
@@ -53,7 +56,14 @@ class TurnFormat:
             )
         self.code_blocks = self._python and (rollout.tool_format == "code_block" or not takes_tools)
         """Whether a turn ends where a fenced Python block does."""
-        self.role = rollout.reply_role if rollout.reply_role != "auto" else "tool" if self._python else "user"
+        declares_tools = bool(environment_traits(rollout).tools)
+        if declares_tools and "tools" in unwritten_parts([QUESTION], True, tokenizer, data):
+            raise UserError(
+                f"The model would not see the tools of {rollout.environment}, since no chat template that takes tools "
+                "is in use. Set data.chat_template_file, or describe them in data.system_prompt and rename `tools`"
+            )
+        usual_role = "tool" if self._python or declares_tools else "user"
+        self.role = usual_role if rollout.reply_role == "auto" else rollout.reply_role
         self._tool_role = "user" if rollout.has_environment and rollout.reply_role == "user" else "tool"
         if self._template and rollout.has_environment and not self.code_blocks:
             self._check_template()

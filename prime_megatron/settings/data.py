@@ -1,9 +1,9 @@
 """Which prompts a run reads, and how they are put to the policy."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, PositiveInt, field_validator
 
 from prime_megatron.settings.conditions import NO_CODE, NO_VALIDATION, NOT_IN_TRAIN_PRM
 from prime_megatron.settings.section import Section
@@ -61,7 +61,7 @@ class DataConfig(Section):
     train_files: Annotated[list[str], TRAINING | LABEL, REGENERATES] = Field(default=[])
     """Parquet, JSONL, JSON, CSV or TSV files (gzipped too), globs, folders, Hugging Face datasets
     (`hf:OWNER/NAME[:SUBSET][@SPLIT]`) or built-in tasks (`builtin:arithmetic`, `builtin:multistep`,
-    `builtin:chain`, `builtin:sums` and, for `train-prm`, `builtin:steps` and `builtin:chain-steps`)."""
+    `builtin:chain`, `builtin:sums`, `builtin:maze` and, for `train-prm`, `builtin:steps` and `builtin:chain-steps`)."""
 
     val_files: Annotated[list[str], EVERY_COMMAND, CHANGES_THE_TASK] = Field(default=[])
     """Held-out data, named as in `train_files`. A built-in task's held-out part ends in `/test`."""
@@ -105,10 +105,10 @@ class DataConfig(Section):
     prompt_template: Annotated[str | None, WITH_MODEL, CHANGES_THE_TASK] = Field(default=None, pattern=r"\{prompt\}")
     """In place of any chat template: this text, with the messages' plain text at `{prompt}`, and nothing added."""
 
-    template_options: Annotated[
-        dict[str, bool | int | str], WITH_MODEL, NO_TEMPLATE, OWN_TEMPLATE, CHANGES_THE_TASK
-    ] = Field(default={})
-    """Variables for the chat template, such as Qwen3's `enable_thinking: false`."""
+    template_options: Annotated[dict[str, JsonValue], WITH_MODEL, NO_TEMPLATE, OWN_TEMPLATE, CHANGES_THE_TASK] = Field(
+        default={}
+    )
+    """Variables for the chat template, such as Qwen3's `enable_thinking: false`. Lists and mappings too."""
 
     shuffle: Annotated[bool, TRAINING | LABEL, FIXED | REGENERATES] = True
     """Draw training prompts in a new order each epoch. When false, they come in the files' order."""
@@ -129,3 +129,18 @@ class DataConfig(Section):
     @classmethod
     def _one_or_many(cls, files: object) -> object:
         return [files] if isinstance(files, str) else files
+
+    @field_validator("template_options")
+    @classmethod
+    def _tools_are_schemas(cls, options: dict[str, Any]) -> dict[str, Any]:
+        tools = options.get("tools", [])
+        if not isinstance(tools, list) or not all(map(_is_tool, tools)):
+            raise ValueError("`tools` must be a list of schemas, each as {type: function, function: {name: ...}}")
+        return options
+
+
+def _is_tool(value: object) -> bool:
+    match value:
+        case {"function": {"name": str()}}:
+            return True
+    return False

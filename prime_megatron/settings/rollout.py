@@ -82,8 +82,10 @@ class RolloutConfig(Section):
     """A response ends with the token that completes one of these strings. In evaluations too."""
     ignore_eos: Annotated[bool, TRAIN, REGENERATES] = False
     """Generate `data.max_response_length` tokens every time. For benchmarks."""
-    environment: Annotated[str | None, or_own("python"), WITH_PROMPTS, ONE_TURN, CHANGES_THE_TASK] = None
-    """What replies to the model's turns: the built-in Python tool, or your own class. In evaluations too."""
+    environment: Annotated[
+        str | None, or_own("python", *BUILT_IN_CLASSES), WITH_PROMPTS, ONE_TURN, CHANGES_THE_TASK
+    ] = None
+    """What replies to the model's turns: the built-in Python tool or maze, or your own class. In evaluations too."""
     max_turns: Annotated[int, WITH_PROMPTS, NOTHING_TO_LIMIT, CHANGES_THE_TASK] = Field(default=8, ge=1, le=1000)
     """With an environment, a response ends with this turn of the model's at the latest. 1 turns the environment off."""
     tool_format: Annotated[
@@ -91,11 +93,11 @@ class RolloutConfig(Section):
     ] = "auto"
     """How the model calls `python`. `auto`: the chat template's tool calls if it has them, else fenced blocks."""
     reply_role: Annotated[Literal["auto", "user", "tool"], WITH_PROMPTS, NO_ENVIRONMENT, REGENERATES] = "auto"
-    """A reply's role in the chat template. `auto`: `tool` for `python`, and `user` for your own class."""
+    """A reply's role in the chat template. `auto`: `tool` for `python` and a class with `tools`, else `user`."""
     max_reply_characters: Annotated[int, NO_ENVIRONMENT, NOT_PYTHON, REGENERATES] = Field(default=2000, ge=16, le=2**20)
     """`python`: the middle of a longer output is left out."""
     environment_timeout_seconds: Annotated[float, NO_ENVIRONMENT, FREE] = Field(default=10.0, gt=0, le=86400)
-    """Time limit for one call of the environment."""
+    """Time limit for one call of the environment, `close()` included."""
     environment_workers: Annotated[int | None, NO_ENVIRONMENT, FREE] = Field(default=None, ge=1, le=4096)
     """Calls that a rank makes at a time. null: 64 of your own class; of `python`, twice its cores and at least 4."""
     max_staleness: Annotated[int, TRAIN, NOT_IN_AUDIT, REGENERATES] = Field(default=0, ge=0, le=16)

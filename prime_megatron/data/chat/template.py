@@ -47,7 +47,7 @@ def chat_template(tokenizer: Tokenizer, config: DataConfig) -> str | dict[str, s
 
 
 def with_tools(config: DataConfig, tools: Sequence[dict[str, Any]]) -> DataConfig:
-    """Declare a row's tools to the template, before those of the run that have other names."""
+    """Declare a row's or an environment's tools to the template, before the config's that have other names."""
     if not tools:
         return config
     names = {tool["function"]["name"] for tool in tools}
