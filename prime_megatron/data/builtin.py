@@ -3,6 +3,7 @@
 import random
 
 from prime_megatron.data.chain import CHAINS, chain_rows
+from prime_megatron.data.maze import maze_rows
 from prime_megatron.data.rows import Row
 from prime_megatron.data.sums import sum_rows
 from prime_megatron.data.word_problems import word_problems
@@ -22,8 +23,12 @@ def rows(name: str) -> list[Row]:
         return chain_rows(_CHAINS[task], name, 512 if held_out else 16384, labelled, half_right=labelled and held_out)
     if task == "sums":
         return sum_rows(name, 512 if held_out else 16384)
+    if task == "maze":
+        if held_out:
+            raise UserError("builtin:maze has no held-out part, since it is one maze. Evaluate on builtin:maze itself.")
+        return maze_rows()
     if task not in _OPERATIONS:
-        tasks = ", ".join(f"builtin:{known}" for known in (*_OPERATIONS, *_CHAINS, "sums"))
+        tasks = ", ".join(f"builtin:{known}" for known in (*_OPERATIONS, *_CHAINS, "sums", "maze"))
         raise UserError(f"There is no builtin:{name}. The built-in tasks are {tasks}; add /test for the held-out part.")
     problems = word_problems(_HELD_OUT_ROWS if held_out else _TRAINING_ROWS, _OPERATIONS[task], held_out)
     if task == "steps":
