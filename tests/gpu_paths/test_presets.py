@@ -62,5 +62,5 @@ def print_attention(_):
 def test_transformer_engine_has_a_fused_attention_for_each_at_full_size(machine, tmp_path):
     entry = "tests.gpu_paths.test_presets:print_attention"
     assert machine("te").run(tmp_path, entry=entry).text.count("attention: cuDNN.") == len(PRESETS)
-    mistake = ["plant", "backend.te_attention:attention_backend", "num_tokens_q=tokens,", ""]
+    mistake = ["plant", "backend.te_attention:_backend", "num_tokens_q=tokens,", ""]
     assert "needs 156.0 GiB" in machine("te").run(tmp_path, entry=entry, patches=[mistake], fails=True).text

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from tests.gpu_paths.pretend.memory import DeviceError, require_on_gpu, unchecked
 
 
-def packed_attention(q, k, v, query_offsets, key_offsets, longest_query, longest_key, scale):
-    """[tokens, heads, size]. A sequence's last query sees its last key."""
+def packed_attention(q, k, v, query_offsets, key_offsets, longest_query, longest_key, scale, left=None):
+    """[tokens, heads, size]. A sequence's last query sees its last key, and with `left` only that many before it."""
     require_on_gpu("fused attention", q, k, v, query_offsets, key_offsets)
     if q.dtype != torch.bfloat16 or q.shape[-1] % 8 or {query_offsets.dtype, key_offsets.dtype} != {torch.int32}:
         raise DeviceError("fused attention takes 16-bit heads whose size is a multiple of 8, and int32 offsets")
@@ -22,11 +22,16 @@ def packed_attention(q, k, v, query_offsets, key_offsets, longest_query, longest
     ):
         rows, columns = query.shape[2], key.shape[2]
         visible = query.new_ones(rows, columns, dtype=torch.bool).tril(columns - rows)
+        if left is not None:
+            visible = visible.triu(columns - rows - left)
         outputs.append(F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True))
     return torch.cat(outputs, 2)[0].transpose(0, 1).to(q.dtype).contiguous()
 
 
-def flash_attention_forward(q, k, v, query_offsets, key_offsets, longest_query, longest_key, *options, scale):
+def flash_attention_forward(
+    q, k, v, query_offsets, key_offsets, longest_query, longest_key, *options,
+    scale, window_size_left=None, window_size_right=0,
+):  # fmt: skip
     """`torch.ops.aten._flash_attention_forward`, which has no kernel for the CPU."""
-    assert options == (0.0, True, False), "only causal attention without dropout is written here"
-    return [packed_attention(q, k, v, query_offsets, key_offsets, longest_query, longest_key, scale)]
+    assert (*options, window_size_right) == (0.0, True, False, 0), "only causal attention without dropout is written"
+    return [packed_attention(q, k, v, query_offsets, key_offsets, longest_query, longest_key, scale, window_size_left)]

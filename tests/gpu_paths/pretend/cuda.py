@@ -37,14 +37,24 @@ class Stream:
 
 
 class Graph:
-    """A CUDA graph: it replays the operators that it captured, on the very memory that they used then."""
+    """A CUDA graph: it replays the operators that it captured, on the very memory that they used then.
+
+    Capturing runs nothing on a GPU, so what the operators overwrite meanwhile is put back.
+    """
 
     def capture_begin(self, *_, **__):
-        self.captured = []
+        self.captured, self._overwritten = [], []
         waits.capturing.append(self)
+
+    def before(self, operator, args):
+        if operator._opname.endswith("_"):
+            self._overwritten.append((args[0], args[0].clone()))
 
     def capture_end(self):
         waits.capturing.clear()
+        with unchecked():
+            while self._overwritten:
+                torch.Tensor.copy_(*self._overwritten.pop())
 
     def pool(self):
         return 0

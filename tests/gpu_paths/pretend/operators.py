@@ -31,6 +31,8 @@ class OperatorRules(TorchDispatchMode):
                 nccl.check_none_in_flight(name, inputs)
                 if name in _ATOMIC_ADDS and args[0].dtype == torch.bfloat16:
                     run = _atomic_adds(name)
+            for graph in waits.capturing:
+                graph.before(operator, args)
             result = run(*args, **kwargs)
             if name != "set_":
                 _label_results(result, locations)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from prime_megatron.errors import RunError
 from prime_megatron.kernels.sizes import DECODE_STEPS, round_up_coarsely
-from prime_megatron.rollout.engines.embedded.attention import Layout, StepAttention
 from prime_megatron.rollout.engines.embedded.cache import Cache
 from prime_megatron.rollout.engines.embedded.graphs import Graphs
 from prime_megatron.rollout.engines.embedded.model import Decoder
-from prime_megatron.rollout.engines.embedded.prefill import BegunResponse, prefill, prefill_responses
+from prime_megatron.rollout.engines.embedded.prefill import BegunResponse, Past, prefill, prefill_responses
 from prime_megatron.rollout.engines.embedded.sampling import sample
+from prime_megatron.rollout.engines.embedded.step import Layout, StepContext
 from prime_megatron.rollout.engines.interface import Request, Response, Sampling
 
 
@@ -69,7 +69,7 @@ class DecodeRow:
 @dataclass
 class StoredPrompt:
     request: Request
-    mean_keys: Tensor  # [layers, kv_heads, D]
+    mean_keys: Tensor  # [attention layers, kv_heads, D]
 
 
 class DecodeBatch:
@@ -80,28 +80,44 @@ class DecodeBatch:
         self.rows: list[DecodeRow] = []
         self._prompts: list[StoredPrompt] = []
         self._prompt_cache, self._response_cache = Cache(model), Cache(model)
+        self.pasts: dict[int, Past] = {}
+        """What was computed for the finished requests that keep their cache, by id. `add` uses each up."""
         self._layout: Layout | None = None
         self._graphs = Graphs()
         self._row_step, self._group_step, self._length_step = DECODE_STEPS[model.device.type]
 
     def add(self, rows: list[DecodeRow]) -> None:
         """Take new rows, and run the prompts that are not stored yet and the responses that have begun."""
-        begun = {slot: row for slot, row in enumerate(rows, len(self.rows)) if row.own_length}
+        slots = dict(enumerate(rows, len(self.rows)))
         self.rows += rows
         self._layout = None
         stored = {prompt.request.id for prompt in self._prompts}
         new = list({row.request.id: row.request for row in rows if row.request.id not in stored}.values())
         self._fit_prompts([prompt.request for prompt in self._prompts] + new)
-        prompts = [request.prompt_ids for request in new]
+        prompts = [(request.prompt_ids, self.pasts.pop(request.id, None)) for request in new]
         self._prompts += map(StoredPrompt, new, prefill(self._model, self._prompt_cache, len(stored), prompts))
-        if begun:
-            self._fit_responses()
+        self._fit_responses()
+        if self._model.recurrences:
+            self._copy_states({slot: row for slot, row in slots.items() if not row.own_length})
+        if begun := {slot: row for slot, row in slots.items() if row.own_length}:
             mean_keys = {prompt.request.id: prompt.mean_keys for prompt in self._prompts}
             responses = [
                 BegunResponse(slot, row.request.prompt_ids, row.token_ids[-row.own_length :], mean_keys[row.request.id])
                 for slot, row in begun.items()
             ]
             prefill_responses(self._model, self._response_cache, responses)
+
+    def keep(self, id: int) -> None:
+        """Copy what was computed for a request of one response into `pasts`: all but its last token."""
+        slot = next(slot for slot, row in enumerate(self.rows) if row.request.id == id)
+        group, row = self._group_of_request()[id], self.rows[slot]
+        token_ids = row.request.prompt_ids + row.token_ids[row.request.prefix_length : -1]
+        layers = [
+            torch.cat([prompts[:, group, :, : len(row.request.prompt_ids) - 1], own[:, slot, :, : row.own_length]], 2)
+            for prompts, own in zip(self._prompt_cache.layers, self._response_cache.layers, strict=True)
+        ]
+        states = [each.at(slot).clone() for each in self._response_cache.states]
+        self.pasts[id] = Past(token_ids, layers, states, self._prompts[group].mean_keys)
 
     def retain(self, ids: Container[int]) -> None:
         """Keep only the prompts and the unfinished rows of these requests."""
@@ -145,9 +161,20 @@ class DecodeBatch:
 
     def _decode(self, inputs: Tensor, *layout_tensors: Tensor) -> Tensor:
         (tokens, lengths), layout = inputs, Layout(*layout_tensors)
-        heads = self._model.architecture.heads
-        attention = StepAttention(self._prompt_cache, self._response_cache, layout, lengths, heads)
-        return self._model.logits(self._model.hidden_states(tokens, layout.prompt_lengths + lengths, attention))
+        context = StepContext(self._model, self._prompt_cache, self._response_cache, layout, lengths)
+        return self._model.logits(self._model.hidden_states(tokens, layout.prompt_lengths + lengths, context))
+
+    def _copy_states(self, rows: dict[int, DecodeRow]) -> None:
+        """Start the rows in these slots from their prompts' recurrent states, which cannot be shared as keys are."""
+        group_of_request = self._group_of_request()
+        pairs = [list(rows), [group_of_request[row.request.id] for row in rows.values()]]
+        slots, groups = torch.tensor(pairs, dtype=torch.long, device=self._model.device)
+        for own, prompts in zip(self._response_cache.states, self._prompt_cache.states, strict=True):
+            for target, source in zip(own, prompts, strict=True):
+                target.index_copy_(0, slots, source.index_select(0, groups))
+
+    def _group_of_request(self) -> dict[int, int]:
+        return {prompt.request.id: group for group, prompt in enumerate(self._prompts)}
 
     def _fit_prompts(self, requests: list[Request]) -> None:
         longest = max(len(request.prompt_ids) for request in requests)
@@ -163,7 +190,7 @@ class DecodeBatch:
 
     def _lay_out_rows(self, padding: list[int]) -> Layout:
         """Give each row a slot among those of its group."""
-        group_of_request = {prompt.request.id: group for group, prompt in enumerate(self._prompts)}
+        group_of_request = self._group_of_request()
         groups = [group_of_request[row.request.id] for row in self.rows]
         members: list[list[int]] = [[] for _ in range(round_up_coarsely(len(self._prompts), self._group_step))]
         slots = []

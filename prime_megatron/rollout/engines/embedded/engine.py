@@ -56,6 +56,10 @@ class EmbeddedEngine:
 
     def submit(self, request: Request) -> None:
         self._check(request)
+        if self._goes_on_from_its_past(request):
+            request = replace(request, prefix_length=len(request.begun[0].token_ids))
+        elif self._batch is not None:
+            self._batch.pasts.pop(request.id, None)
         if request.prefix_length:  # it is cached with the prompt
             prefix = request.begun[0].token_ids[: request.prefix_length]
             request = replace(request, prompt_ids=request.prompt_ids + prefix)
@@ -85,19 +89,24 @@ class EmbeddedEngine:
             if ended := {row.request.id for row in batch.rows if row.finished}:
                 for id in sorted(ended):
                     if all(row.finished for row in self._groups[id]):
-                        finished[id] = [row.response for row in self._groups.pop(id)]
+                        rows = self._groups.pop(id)
+                        finished[id] = [row.response for row in rows]
+                        if rows[0].request.keeps_cache and len(rows) == 1:
+                            batch.keep(id)
                 batch.retain(self._groups)
         return finished
 
     def pause(self) -> dict[int, list[Response]]:
         unfinished = {id: [row.response for row in rows] for id, rows in self._groups.items()}
-        self.abort(unfinished)
+        self.abort([*unfinished, *(self._batch.pasts if self._batch else ())])
         return unfinished
 
     @torch.inference_mode()
     def abort(self, ids: Iterable[int]) -> None:
         for id in ids:
             self._groups.pop(id, None)
+            if self._batch is not None:
+                self._batch.pasts.pop(id, None)
         self._waiting = deque(row for row in self._waiting if row.request.id in self._groups)
         if self._batch is not None:
             self._batch.retain(self._groups)
@@ -115,6 +124,14 @@ class EmbeddedEngine:
     def close(self) -> None:
         self.sleep()
 
+    def _goes_on_from_its_past(self, request: Request) -> bool:
+        """Whether the request's one response extends the tokens that were kept under its id."""
+        past = self._batch.pasts.get(request.id) if self._batch else None
+        if past is None or len(request.begun) != 1:
+            return False
+        known = (request.prompt_ids + request.begun[0].token_ids)[:-1]
+        return known[: len(past.token_ids)] == past.token_ids
+
     def _refills_early(self, joining: int) -> bool:
         """Whether so many rows should join in mid-advance. Waiting shares their prefill, but leaves slots idle."""
         return self._waiting[0].request.may_pause and joining >= REFILL_SHARE * self._max_sequences
@@ -130,5 +147,5 @@ class EmbeddedEngine:
                 "the tokenizer does not belong to this model"
             )
         other = next(iter(self._groups.values()), None)
-        if other and other[0].request.sampling != request.sampling:
+        if other and replace(other[0].request.sampling, stop_strings=request.sampling.stop_strings) != request.sampling:
             raise RunError("rollout requests that run together must have the same sampling settings")

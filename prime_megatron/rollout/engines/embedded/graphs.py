@@ -1,7 +1,8 @@
 """CUDA graphs. Launching a decoding step's kernels one by one takes longer than running them."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ class Graphs:
         self._state: Hashable = None
 
     def run(self, function: Callable[..., Tensor], inputs: list[Tensor], state: Hashable) -> Tensor:
-        """Return `function(*inputs)`, valid until the next call. Running the function twice must do no harm.
+        """Return `function(*inputs)`, valid until the next call. Its effects happen exactly once.
 
         `state` must change whenever a tensor that it uses, other than the inputs, moves in memory.
         """
@@ -25,7 +26,12 @@ class Graphs:
             torch.cuda.empty_cache()  # which the allocator cannot do for itself if it runs short while recording
         shapes = tuple(tensor.shape for tensor in inputs)
         if shapes not in self._recorded:
-            self._recorded[shapes] = self._record(function, [tensor.clone() for tensor in inputs])
+            with _on_recording_stream(inputs[0].device):
+                # Libraries set themselves up on first use, which cannot be recorded.
+                unrecorded = None if self._recorded else function(*inputs)
+                self._recorded[shapes] = self._record(function, [tensor.clone() for tensor in inputs])
+            if unrecorded is not None:
+                return unrecorded
         graph, placeholders, output = self._recorded[shapes]
         for placeholder, tensor in zip(placeholders, inputs, strict=True):
             placeholder.copy_(tensor)
@@ -35,19 +41,23 @@ class Graphs:
     def _record(
         self, function: Callable[..., Tensor], inputs: list[Tensor]
     ) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]:
-        graph, stream = torch.cuda.CUDAGraph(), _recording_stream(inputs[0].device)
-        stream.wait_stream(torch.cuda.current_stream(stream.device))
+        graph = torch.cuda.CUDAGraph()
         pool = next((other.pool() for other, _, _ in self._recorded.values()), None)
-        with torch.cuda.stream(stream):
-            if pool is None:
-                function(*inputs)  # libraries set themselves up on first use, which cannot be recorded
-            graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's threads go on meanwhile
-            try:
-                output = function(*inputs)
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream(stream.device).wait_stream(stream)
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's threads go on meanwhile
+        try:
+            output = function(*inputs)
+        finally:
+            graph.capture_end()
         return graph, inputs, output
+
+
+@contextmanager
+def _on_recording_stream(device: torch.device) -> Iterator[None]:
+    stream = _recording_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        yield
+    torch.cuda.current_stream(device).wait_stream(stream)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Attention while decoding. A prompt's keys are read once for all the rows of its group."""
+"""A decoding step's view of the earlier tokens. A prompt's keys are read once for all the rows of its group."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prime_megatron.rollout.engines.embedded.cache import Cache
+from prime_megatron.rollout.engines.embedded.model import Decoder
+from prime_megatron.rollout.engines.embedded.recurrence import DeltaInputs, Recurrence
 
 
 class Layout(NamedTuple):
@@ -15,13 +17,13 @@ class Layout(NamedTuple):
     row_of_slot: Tensor  # [groups, width]; any row, for an empty slot
     slot_of_row: Tensor  # [rows], counted through all the groups
     prompt_lengths: Tensor  # [rows]
-    mean_keys: Tensor  # [rows, layers, kv_heads, D]
+    mean_keys: Tensor  # [rows, attention layers, kv_heads, D]
 
 
-class StepAttention:
+class StepContext:
     """One new token in each row attends to its group's prompt and to the row's own `lengths` earlier tokens."""
 
-    def __init__(self, prompts: Cache, responses: Cache, layout: Layout, lengths: Tensor, heads: int) -> None:
+    def __init__(self, model: Decoder, prompts: Cache, responses: Cache, layout: Layout, lengths: Tensor) -> None:
         self._prompts, self._responses = prompts, responses
         self._groups, width = layout.row_of_slot.shape
         self._rows, _, kv_heads, _ = layout.mean_keys.shape
@@ -41,10 +43,22 @@ class StepAttention:
         unseen = torch.cat(
             [count(prompts.length) >= layout.prompt_lengths[:, None], count(responses.length) > lengths[:, None]], dim=1
         )
-        mask = torch.zeros_like(unseen, dtype=layout.mean_keys.dtype).masked_fill_(unseen, -torch.inf)
-        self._mask = mask[:, None].expand(-1, heads, -1).contiguous()  # adds faster than a broadcast
 
-    def __call__(self, layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
+        def mask(window: int | None) -> Tensor:
+            masked = unseen
+            if window:
+                own_ages = lengths[:, None] - count(responses.length)
+                prompt_ages = (layout.prompt_lengths + lengths)[:, None] - count(prompts.length)
+                masked = unseen | (torch.cat([prompt_ages, own_ages], dim=1) >= window)
+            scores = torch.zeros_like(masked, dtype=model.dtype).masked_fill_(masked, -torch.inf)
+            return scores[:, None].expand(-1, model.architecture.heads, -1).contiguous()  # faster than a broadcast
+
+        self._masks = {window: mask(window) for window in model.windows}
+
+    def recur(self, layer: int, recurrence: Recurrence, inputs: DeltaInputs) -> Tensor:
+        return recurrence.step(inputs, self._responses.states[layer].at(slice(self._rows)))
+
+    def attend(self, layer: int, queries: Tensor, keys_values: Tensor, window: int | None) -> Tensor:
         size, split = queries.shape[-1], self._prompts.length
         responses = self._responses.layers[layer]
         responses.view(-1, size).index_copy_(0, self._places, keys_values.sub_(self._mean_keys[layer]).view(-1, size))
@@ -53,7 +67,7 @@ class StepAttention:
 
         queries = queries.view(len(keys), -1, size)  # [rows * kv_heads, the query heads of a KV head, D]
         scores = torch.cat([self._shared_matmul(queries, prompt_keys.mT), torch.bmm(queries, keys.mT)], dim=2)
-        weights = scores.add_(self._mask.view_as(scores)).softmax(dim=2)
+        weights = scores.add_(self._masks[window].view_as(scores)).softmax(dim=2)
         mixed = torch.bmm(weights[..., split:], values).add_(self._shared_matmul(weights[..., :split], prompt_values))
         return mixed.view(self._rows, -1)
 
