@@ -72,4 +72,6 @@ def read_metrics(run_dir, times=False):
 
 
 def read_weights(folder):
-    return load_file(Path(folder) / "model.safetensors")
+    paths = sorted(Path(folder).glob("model*.safetensors"))
+    assert paths, f"{folder} has no weights"
+    return {name: tensor for path in paths for name, tensor in load_file(path).items()}
