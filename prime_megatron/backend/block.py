@@ -15,10 +15,10 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 
+from prime_megatron.backend.deltanet import GatedDeltaNet
 from prime_megatron.backend.experts import complete_expert_layer, expert_mlp
 from prime_megatron.backend.layers import GeGLU, LayerConfig, PackedAttention, RMSNorm, SwiGLU
 from prime_megatron.backend.mesh import Mesh
-from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.layer import Attention, DeltaNet, Experts, Layer, Mlp
 
@@ -29,9 +29,9 @@ def block_spec(architecture: Architecture, indices: range, fused: bool) -> Trans
     for layer in (architecture.stack[index] for index in indices):
         submodules = (_fused_layer if fused else _local_layer)(layer, architecture.qk_norm)
         if isinstance(layer.attention, DeltaNet):
-            raise UserError(f"the trainer cannot build a {architecture.family} model yet")
+            submodules = replace(submodules, input_layernorm=RMSNorm, self_attention=ModuleSpec(GatedDeltaNet))
         if isinstance(layer.mlp, Experts):
-            submodules = replace(submodules, mlp=expert_mlp())
+            submodules = replace(submodules, mlp=expert_mlp(shared=layer.mlp.shared_size > 0))
         specs.append(ModuleSpec(TransformerLayer, submodules=submodules))
     return TransformerBlockSubmodules(specs, layer_norm=transformer_block.LayerNormImpl if fused else RMSNorm)
 

@@ -22,6 +22,7 @@ OLDEST_TRANSFORMER_ENGINE = (2, 20)
 MODULES = (
     "models.gpt.gpt_layer_specs",
     "transformer.moe.moe_layer",
+    "ssm.gated_delta_net",
     "distributed",
     "optimizer",
     "pipeline_parallel.schedules",
@@ -52,7 +53,9 @@ def import_megatron() -> None:
     if not on_gpu:  # Megatron decorates small functions at import, and compiling them for a CPU needs a C++ compiler
         torch.compile = lambda function=None, **_: function or (lambda later: later)  # type: ignore[assignment]
     # Megatron would take their optimizers, which need a GPU. None in `sys.modules` makes an import fail.
-    hidden = [] if on_gpu else [name for name in ("transformer_engine", "apex") if name not in sys.modules]
+    unwanted = [] if on_gpu else ["transformer_engine", "apex"]
+    # flash-linear-attention is slow to load, and our own kernels load it for the models that need it.
+    hidden = [name for name in (*unwanted, "fla") if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         with warnings.catch_warnings(action="ignore"):  # one for each optional library that is absent

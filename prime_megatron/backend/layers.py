@@ -48,7 +48,7 @@ class Routing:
     """For the routers, of the tokens that this rank has between the layers."""
 
     replayed: Tensor | None
-    """[T, layers, experts per token]: each expert's number plus 1, or 0 to let the router choose."""
+    """[T, layers, experts per token]: each expert's number plus 1, modulo 256. A row of 0s lets the router choose."""
     counted: Tensor
     """[T]"""
     load: Tensor

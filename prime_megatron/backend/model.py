@@ -25,7 +25,7 @@ from prime_megatron.distributed.world import gather
 from prime_megatron.kernels.attention import Segments
 from prime_megatron.kernels.choice import Kernels
 from prime_megatron.kernels.log_probs import token_log_probs
-from prime_megatron.kernels.selfcheck import check_kernels
+from prime_megatron.kernels.selfcheck import DeltaHeads, check_kernels
 from prime_megatron.kernels.transfer import to_device
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.files import ModelUse, WeightReader, write_model
@@ -74,6 +74,12 @@ class Model:
         architecture.check_layout(self.mesh.layout)
         if architecture.experts:
             check_kernels(Kernels(experts=runtime.kernels.experts), self.mesh.device, runtime.dtype)
+        if net := architecture.delta_net:
+            ranks = groups.tp.size() * groups.cp.size()
+            heads = DeltaHeads(
+                net.key_heads // ranks, net.value_heads // ranks, net.key_size, net.value_size, net.conv_size
+            )
+            check_kernels(Kernels(delta_rule=runtime.kernels.delta_rule), self.mesh.device, runtime.dtype, heads)
 
         self.trunk = build_trunk(architecture, self.head, runtime, trainable)
         self.module: torch.nn.Module = self.trunk

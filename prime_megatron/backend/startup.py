@@ -9,7 +9,7 @@ import torch
 
 from prime_megatron.backend import te_attention
 from prime_megatron.backend.gpt import Runtime
-from prime_megatron.backend.layer_check import check_layers
+from prime_megatron.backend.layer_check import check_layers, check_spec
 from prime_megatron.backend.mesh import Mesh
 from prime_megatron.distributed.world import choose_dtype, device_bytes, require_agreement
 from prime_megatron.kernels.choice import choose_kernels
@@ -31,7 +31,7 @@ def start_runtime(parallel: ParallelConfig, model: ModelConfig, config: KernelsC
         # It asks cuBLAS for TF32, whose rounding is as large as float32's limit on the log-prob gap.
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     runtime = Runtime(mesh, dtype, kernels, config.share_prompts, model.recompute_activations)
-    dense = replace(kernels, experts="torch")  # a model with experts checks that kernel as it loads
+    dense = replace(kernels, experts="torch", delta_rule="torch")  # a model that needs these checks them as it loads
     check_kernels(dense, mesh.device, dtype)
     check_layers(replace(runtime, kernels=dense))
     return runtime
@@ -41,6 +41,8 @@ def check_attention(runtime: Runtime, shape: Architecture, length: int, budget: 
     """A line on the attention that TransformerEngine takes, if its layers are in use, for sequences up to `length`."""
     if runtime.kernels.layers != "transformer_engine":
         return []
+    if unlike_llama := [shape.family] * (len(set(shape.stack)) > 1) + ["mistral"] * any(shape.windows):
+        check_spec(runtime, unlike_llama)
     tensor, pipeline = runtime.mesh.groups.tp.size(), runtime.mesh.groups.pp.size()
     backend = te_attention.attention_backend(shape, tensor, runtime.dtype, length, budget)
     layers = 1 if runtime.recompute_activations is True else shape.layers_per_stage(pipeline)[0]

@@ -13,6 +13,7 @@ from torch import Tensor
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.families import FAMILIES
+from prime_megatron.models.families.base import Family
 from prime_megatron.models.hub import ADAPTER_CONFIG, adapter_weights, read_adapter_config
 from prime_megatron.models.rounding import column_noise, round_stochastically, row_noise
 from prime_megatron.models.stored import WHOLE, Block, StoredTensor, open_tensors, text_only_name
@@ -33,7 +34,9 @@ def with_adapter(
     config, path = read_adapter_config(folder), adapter_weights(folder)
     _check_supported(config, folder)
     stored = {name.removeprefix(PEFT_PREFIX): tensor for name, tensor in open_tensors([path]).items()}
-    peft_names = {text_only_name(name, FAMILIES[model.family]): name for name in stored}
+    family = FAMILIES[model.family]
+    tower = {_tower_module(name): name.rpartition(".")[0] for name in base if name.startswith(family.untrained)}
+    peft_names = {_base_name(name, family, tower): name for name in stored}
     own = {name: stored[peft_name] for name, peft_name in peft_names.items()}
     tensors = dict(base)
     tied = model.tied_embeddings and LM_HEAD not in base and EMBEDDING in base
@@ -64,6 +67,19 @@ def with_adapter(
     if own:
         raise UserError(f"the adapter {path} holds {next(iter(own))}, which is not supported; merge it with PEFT first")
     return tensors
+
+
+def _tower_module(name: str) -> str:
+    """Name the module of a vision tower's tensor, in a form that is the same in files and in transformers' memory."""
+    module = name.partition(".lora_")[0] if ".lora_" in name else name.rpartition(".")[0]
+    return module.removeprefix("model.").replace("vision_model.", "")
+
+
+def _base_name(name: str, family: Family, tower: Mapping[str, str]) -> str:
+    """Rename one of an adapter's tensors after the base's module that it changes."""
+    if module := tower.get(_tower_module(name)):
+        return module + name[name.find(".lora_") if ".lora_" in name else name.rfind(".") :]
+    return text_only_name(name, family)
 
 
 def _check_supported(config: Mapping[str, Any], folder: Path) -> None:

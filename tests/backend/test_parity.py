@@ -45,6 +45,8 @@ MODELS = {
     "smollm3": {"family": "smollm3", "rope_parameters": YARN},
     "gemma3": {"family": "gemma3", "tie_word_embeddings": True, "rope_parameters": GEMMA_ROPES},
     "gemma3_text": {"family": "gemma3_text", "attention_bias": True, "num_hidden_layers": 3},
+    "qwen3_5": {"family": "qwen3_5", "tie_word_embeddings": True, "rope_parameters": YARN},
+    "qwen3_5_moe": {"family": "qwen3_5_moe"},
     "one_kv_head": {"family": "qwen2", "num_key_value_heads": 1},
     "three_kv_heads": {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 48},
 }
