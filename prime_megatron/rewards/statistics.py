@@ -1,27 +1,23 @@
-"""What an evaluation says: accuracy, pass@k, majority vote and the mean score, with 95% confidence intervals."""
+"""What an evaluation says: accuracy, pass@k, majority vote and the mean score, with 95% confidence intervals.
+
+The intervals are over prompts, since one prompt's responses are not independent.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, fmean, stdev
+from statistics import fmean
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from prime_megatron.rewards.task import Grade
+from prime_megatron.support.intervals import Estimate, mean_estimate, share_estimate
 from prime_megatron.support.text import printable
 
 ALL = "all"
-_Z = NormalDist().inv_cdf(0.975)
-
-
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    low: float
-    high: float
 
 
 @dataclass(frozen=True)
@@ -64,17 +60,17 @@ def _summarise_source(groups: Sequence[Sequence[Grade]]) -> SourceSummary:
     return SourceSummary(
         prompts=len(groups),
         k=k,
-        accuracy=_estimate(list(map(fmean, accs))) if has_accuracy else None,
-        pass_at_k=_estimate([float(1 in group) for group in accs]) if has_accuracy else None,
-        majority=_estimate(list(map(_majority, groups, accs))) if has_answers else None,
+        accuracy=share_estimate(list(map(fmean, accs))) if has_accuracy else None,
+        pass_at_k=share_estimate([float(1 in group) for group in accs]) if has_accuracy else None,
+        majority=share_estimate(list(map(_majority, groups, accs))) if has_answers else None,
         timeouts=sum(grade.status == "timeout" for grade in grades),
         errors=sum(grade.status == "error" for grade in grades),
-        pass_at={size: _estimate([_pass_at(group, size) for group in accs]) for size in sizes if has_accuracy},
-        score=_mean_estimate([fmean(grade.score for grade in group) for group in groups]),
+        pass_at={size: share_estimate([pass_at_size(group, size) for group in accs]) for size in sizes if has_accuracy},
+        score=mean_estimate([fmean(grade.score for grade in group) for group in groups]),
     )
 
 
-def _pass_at(accs: Sequence[float], size: int) -> float:
+def pass_at_size(accs: Sequence[float], size: int) -> float:
     """The chance that so many of these responses, drawn without replacement, hold a right one: an unbiased estimate."""
     size = min(size, len(accs))
     return 1 - math.comb(sum(acc < 1 for acc in accs), size) / math.comb(len(accs), size)
@@ -90,33 +86,6 @@ def _majority(group: Sequence[Grade], accs: Sequence[float]) -> float:
         return fmean(accs)
     most = max(map(len, votes.values()))
     return fmean(fmean(voters) for voters in votes.values() if len(voters) == most)
-
-
-def _mean_estimate(per_prompt: Sequence[float]) -> Estimate:
-    """Student's interval over prompts, for values of any range. A single prompt gives none, so its bounds are equal."""
-    mean, freedom = fmean(per_prompt), len(per_prompt) - 1
-    if not freedom:
-        return Estimate(mean, mean, mean)
-    # The Cornish-Fisher series of the quantile is within 1% from 3 degrees of freedom on.
-    series = _Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5558 / freedom**3
-    radius = {1: 12.706, 2: 4.303}.get(freedom, series) * stdev(per_prompt) / math.sqrt(len(per_prompt))
-    return Estimate(mean, mean - radius, mean + radius)
-
-
-def _estimate(per_prompt: Sequence[float]) -> Estimate:
-    """Wilson's interval over prompts, since one prompt's responses are not independent.
-
-    Values between 0 and 1 vary less than coin flips do, which counts as a larger sample. One imagined coin flip among
-    them keeps a few prompts that happen to agree from giving an interval of no width.
-    """
-    count, mean = len(per_prompt), fmean(per_prompt)
-    coin_variance = mean * (1 - mean)
-    variance = (sum((value - mean) ** 2 for value in per_prompt) + coin_variance) / (count + 1)
-    size = count * coin_variance / variance if variance > 0 else count
-    pull = _Z**2 / size
-    centre = (mean + pull / 2) / (1 + pull)
-    radius = math.sqrt(pull * coin_variance + pull**2 / 4) / (1 + pull)
-    return Estimate(mean, max(0.0, min(mean, centre - radius)), min(1.0, max(mean, centre + radius)))
 
 
 def print_summary(summary: Mapping[str, SourceSummary], skipped: Mapping[str, int] | None = None) -> None:
