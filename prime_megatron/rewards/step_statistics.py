@@ -1,6 +1,5 @@
 """What a reward model's step scores are worth: finding the first error, and choosing the best of N solutions."""
 
-import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -8,10 +7,12 @@ from dataclasses import dataclass
 from statistics import fmean, harmonic_mean
 from typing import Any
 
+from prime_megatron.rewards.best_of_n import Candidate, average_curves, best_of_n_figures
 from prime_megatron.rewards.statistics import ALL
 
 THRESHOLDS_TRIED = 200
 _COUNTS = ("solutions", "erroneous_solutions", "correct_solutions", "problems")
+_NOT_AVERAGED = ("best_threshold", "f1_at_best_threshold", "curve", "gain_over_majority")
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,14 @@ def summarise_scores(solutions: Sequence[ScoredSolution], threshold: float) -> d
         by_source[f"{ALL} (source)" if each.source == ALL else each.source].append(each)
     summary = {source: _figures(part, threshold) for source, part in sorted(by_source.items())}
     if len(summary) > 1:
-        names = dict.fromkeys(name for row in summary.values() for name in row if "best_threshold" not in name)
+        names = dict.fromkeys(name for row in summary.values() for name in row if name not in _NOT_AVERAGED)
         values = {name: [row[name] for row in summary.values() if row.get(name) is not None] for name in names}
         combine: dict[str, Callable] = dict.fromkeys(_COUNTS, sum)
         combine["n"] = max
+        with_curves = [row for row in summary.values() if "curve" in row]
         summary[ALL] = {name: combine.get(name, fmean)(each) for name, each in values.items() if each}
+        if with_curves:
+            summary[ALL] |= average_curves(with_curves)
     return summary
 
 
@@ -100,42 +104,10 @@ def _figures(solutions: Sequence[ScoredSolution], threshold: float) -> dict[str,
         best = max([threshold, *levels[:: len(levels) // THRESHOLDS_TRIED + 1]], key=lambda level: at(level)["f1"])
         figures |= at(threshold) | {"step_auc": auc(right, wrong), "best_threshold": best}
         figures["f1_at_best_threshold"] = at(best)["f1"]
-    groups = defaultdict(list)
+    problems = defaultdict(list)
     for each in solutions:
         if each.acc is not None:
-            groups[each.problem].append(each)
-    if (n := max(map(len, groups.values()), default=0)) > 1:
-        chosen = [_best_of(group) for group in groups.values()]
-        figures |= {"problems": len(groups), "n": n} | {name: fmean(row[name] for row in chosen) for name in chosen[0]}
-        if all(each.answer is None for each in solutions):
-            figures |= {"majority_vote": None, "weighted_vote": None}
+            problems[each.problem].append(Candidate(each.acc, each.chances, each.answer))
+    if any(len(candidates) > 1 for candidates in problems.values()):
+        figures |= best_of_n_figures(list(problems.values()))
     return figures
-
-
-def _best_of(group: Sequence[ScoredSolution]) -> dict[str, float]:
-    """Compute the accuracy of each rule for choosing one of a problem's solutions. A tie is a draw by lot."""
-
-    def top(candidates: Iterable[tuple[float, float]]) -> float:
-        ranked = sorted(candidates, reverse=True)
-        return fmean(acc for value, acc in ranked if value == ranked[0][0])
-
-    accs, chances = [each.acc or 0.0 for each in group], [each.chances or [0.0] for each in group]
-    log_products = [sum(math.log(chance) if chance else -math.inf for chance in row) for row in chances]
-    voters = defaultdict(list)
-    for index, each in enumerate(group):
-        if each.answer is not None:
-            voters[each.answer].append(index)
-
-    def vote(weight: Callable[[int], float]) -> float:
-        tallies = [(sum(map(weight, own)), fmean(accs[index] for index in own)) for own in voters.values()]
-        return top(tallies) if tallies else fmean(accs)
-
-    return {
-        "mean_accuracy": fmean(accs),
-        "best_by_minimum": top(zip(map(min, chances), accs, strict=True)),
-        "best_by_product": top(zip(log_products, accs, strict=True)),
-        "best_by_last_step": top(zip((row[-1] for row in chances), accs, strict=True)),
-        "weighted_vote": vote(lambda index: min(chances[index])),
-        "majority_vote": vote(lambda _: 1),
-        "pass_at_n": float(max(accs) == 1),
-    }
