@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from prime_megatron import __version__
 from prime_megatron.distributed.failure import Failure, tell_launcher
@@ -130,9 +130,21 @@ def _parser() -> argparse.ArgumentParser:
         help="a trained model: reward_model, or NAME.ATTRIBUTE of a credit source; default: the policy",
     )
 
-    report = command("report", "write one HTML page about one or more runs", False)
-    report.add_argument("run_dirs", nargs="+", type=Path, metavar="RUN_DIR")
-    report.add_argument("-o", "--out", type=Path, help="default: the run's report.html; for several, ./report.html")
+    report = command("report", "compare runs: print the table of arms, and write a page, a figure or a CSV", False)
+    report.add_argument(
+        "run_dirs", nargs="+", type=Path, metavar="RUN_DIR", help="a run, a parent folder of runs, or `score`'s results"
+    )
+
+    def repeatable(*flags: str, **options: Any) -> None:
+        report.add_argument(*flags, action="append", default=[], **options)
+
+    formats = ".html, .csv, .svg, .pdf or .png; default: report.html in RUN_DIR, or here if there are several"
+    repeatable("-o", "--out", type=Path, metavar="FILE", help=formats)
+    repeatable("--metric", help="a key of metrics.jsonl; default: val/acc, or else a score or a loss")
+    repeatable("--x", choices=["steps", "responses", "tokens", "seconds"], help="the horizontal axis; default: steps")
+    repeatable("--label", nargs=2, metavar=("ARM", "TEXT"), help="give an arm another name")
+    report.add_argument("--baseline", metavar="ARM", help="compare each arm with this one")
+    report.epilog = "Repeat -o for several files, and --metric or --x for several panels."
 
     doctor = command(
         "doctor", "check this machine with a few tiny training steps, under CONFIG's layout if given", True

@@ -13,6 +13,7 @@ HELD_OUT = {
 SCORE = "val/score"
 """Stands in for `val/acc` when the reward function gives no accuracy."""
 NOTABLE_PEAK = 0.03
+_PRM_METRICS = ("val/step_accuracy", "val/first_error_accuracy", "val/f1")
 
 
 class Summary:
@@ -70,9 +71,9 @@ class Summary:
     def _line(self, name: str) -> str:
         (first_step, first), (last_step, last), (peak_step, peak) = self.first[name], self.last[name], self.peak[name]
         label, show = HELD_OUT.get(name, "held-out score").capitalize(), "{:.4g}" if name == SCORE else "{:.1%}"
-        if self.majority is not None:  # an untrained head is no baseline
+        if name in _PRM_METRICS:  # an untrained head is no baseline
             line = f"{label}: {last:.1%} at step {last_step}"
-            if name == "val/step_accuracy":
+            if name == "val/step_accuracy" and self.majority is not None:
                 line += f", against {self.majority:.1%} for always giving the commoner label"
                 line += f" ({100 * (last - self.majority):+.1f} points)"
             return line

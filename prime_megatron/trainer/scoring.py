@@ -20,7 +20,8 @@ from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.distributed.world import first_ranks_first, gather, join_world
 from prime_megatron.errors import RunError, UserError, writing
 from prime_megatron.rewards.step_statistics import ScoredSolution, summarise_scores
-from prime_megatron.runs.report.scores import MAX_SHOWN, describe_figures, write_score_report
+from prime_megatron.runs.report.scores import MAX_SHOWN, write_score_report
+from prime_megatron.runs.report.terminal import print_scores
 from prime_megatron.settings.parallel import ParallelConfig
 from prime_megatron.support.files import replacing
 from prime_megatron.support.text import printable
@@ -71,10 +72,7 @@ def score(config: Config, supervision: Supervision, out: Path | None = None) -> 
             f"Warning: {unscored:,} steps have no score, and take no part: each is too long for the model's context or "
             "reward_model.max_length, even alone with its question."
         )
-    for source, figures in summary.items():
-        print(
-            printable(f"{source}: " + ", ".join(f"{name} {value}" for name, value in describe_figures(figures).items()))
-        )
+    print_scores(summary)
     if not any(each.first_error is not None or each.acc is not None for each in scored):
         print("There is no F1 and no best-of-N: those need step labels, or an `acc` for each solution.")
     print(printable(f"Step scores: {out / 'solutions.jsonl'}\nReport: {out / 'report.html'}"))

@@ -6,14 +6,16 @@ import os
 import select
 import shutil
 import subprocess
+from contextlib import contextmanager
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 FLAGS = [
     "--headless",
     "--remote-debugging-pipe",
     "--disable-gpu",
     "--disable-quic",
     "--no-first-run",
+    "--disable-features=BackForwardCache",  # so that Back builds a page anew, as it does for a file
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
@@ -56,19 +58,55 @@ class Browser:
         event = message.get("method")
         if event == "Page.loadEventFired":
             self._loaded = True
+        elif event == "Page.downloadProgress":
+            self._saved = message["params"]["state"] != "inProgress"
         elif event in ("Runtime.exceptionThrown", "Log.entryAdded", "Page.javascriptDialogOpening"):
             self.problems.append(message)
         elif event == "Network.requestWillBeSent":
             url = message["params"]["request"]["url"]
-            if url != message["params"]["documentURL"]:
+            if url != message["params"]["documentURL"] and not url.startswith("blob:"):  # a blob is the page's own
                 self.problems.append(url)
         return message
 
     def open(self, path):
-        self.problems, self._loaded = [], False
-        self.call("Page.navigate", url=path.as_uri())
+        self.problems = []
+        self.load("Page.navigate", url="about:blank")  # or a page of the same address would keep its history's state
+        self.load("Page.navigate", url=path.as_uri())
+
+    def load(self, method, **params):
+        self._loaded = False
+        self.call(method, **params)
         while not self._loaded:
             self._receive()
+
+    def leave_and_come_back(self):
+        history = self.call("Page.getNavigationHistory")
+        self.load("Page.navigate", url="about:blank")
+        self.load("Page.navigateToHistoryEntry", entryId=history["entries"][history["currentIndex"]]["id"])
+        self.settle()
+
+    def settle(self):
+        """Wait for two frames, by which scrolls and resizes have been reported to the page."""
+        self.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+    @contextmanager
+    def window(self, width, height=800):
+        self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
+        try:
+            self.settle()
+            yield
+        finally:
+            self.call("Emulation.clearDeviceMetricsOverride")
+
+    def download(self, selector, folder):
+        """Press a button with the keyboard, and return the file that this saves."""
+        self.call("Page.setDownloadBehavior", behavior="allow", downloadPath=str(folder))
+        self._saved = False
+        self.press(selector, "Enter")
+        while not self._saved:
+            self._receive()
+        [path] = folder.iterdir()
+        return path
 
     def evaluate(self, expression):
         reply = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)
@@ -97,7 +135,8 @@ class Browser:
     def press(self, selector, *keys):
         self.evaluate(f"document.querySelector({json.dumps(selector)}).focus()")
         for key in keys:
-            self.call("Input.dispatchKeyEvent", type="keyDown", key=key)
+            code = {"Enter": {"windowsVirtualKeyCode": 13, "text": "\r"}, "Escape": {"windowsVirtualKeyCode": 27}}
+            self.call("Input.dispatchKeyEvent", type="keyDown", key=key, **code.get(key, {}))
         return self.tooltip()
 
     def tooltip(self):

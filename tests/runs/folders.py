@@ -68,3 +68,14 @@ def write_long_run(folder, *, responses, saves, steps=10_000, tokens=20_000):
     for step in range(1, saves):
         os.link(newest, newest.with_name(f"step_{step * steps // saves:06d}.jsonl"))
     return folder
+
+
+def write_seed(folder, seed, accuracies, responses=10, **settings):
+    """A run with these held-out accuracies from step 0 on. A step takes 2 s and 5 tokens for each of its responses."""
+    records = [{"step": step, "val/acc": accuracy, "time/eval": 99.0} for step, accuracy in enumerate(accuracies)]
+    for record in records[1:]:
+        record |= {"rollout/total_responses": responses * record["step"], "rollout/tokens": 5 * responses}
+        record |= {"time/step": 2.0 * responses, "actor/entropy": 1.5}
+    write_run(folder, records)
+    (folder / "config.yaml").write_text(json.dumps({"run": {"seed": seed, "dir": str(folder)}, "actor": settings}))
+    return folder

@@ -5,7 +5,7 @@ import pytest
 
 from prime_megatron.errors import UserError
 from prime_megatron.runs.report import write_report
-from prime_megatron.runs.report.contents import MAX_RUNS
+from prime_megatron.runs.report.contents import SHARING_RUNS
 from prime_megatron.runs.samples import (
     SampledGroup,
     SampledReply,
@@ -25,7 +25,7 @@ def long_report(tmp_path_factory):
 
 
 def page_data(path):
-    return json.loads(re.search(r'type="application/json">(.*?)</script>', path.read_text())[1])
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', path.read_text())[1])["runs"]
 
 
 def short_run(folder, steps=3):
@@ -35,15 +35,14 @@ def short_run(folder, steps=3):
 
 def test_what_is_not_a_run_is_refused(tmp_path):
     run, out = short_run(tmp_path / "run"), tmp_path / "report.html"
-    for folders, target, message in [
-        ([tmp_path / "missing"], out, "missing is not a folder"),
-        ([run, tmp_path], out, "not a run's folder"),
-        ([], out, "from 1 to"),
-        ([run], run, "is a folder"),
-        ([run], run / "metrics.jsonl", r"must end in \.html"),
+    (tmp_path / "empty").mkdir()
+    for folders, message in [
+        ([tmp_path / "missing"], "missing is not a folder"),
+        ([run, tmp_path / "empty"], "not a run's folder"),
+        ([], "from 1 to"),
     ]:
         with pytest.raises(UserError, match=message):
-            write_report(folders, target)
+            write_report(folders, out)
     assert not out.exists()
 
 
@@ -65,7 +64,7 @@ def test_the_size_holds_for_many_wordy_runs(tmp_path):
     text = "<語" * 30_000  # each character is escaped to six
     group = SampledGroup(text, text, text, [SampledResponse([text[:20]] * 2000, 0, 0, False, [0.0] * 2000)])
     runs = []
-    for index in range(MAX_RUNS):
+    for index in range(SHARING_RUNS):
         runs.append(
             run := write_run(tmp_path / str(index), [{"step": 1} | {f"{text[:150]}{n}": 1 for n in range(500)}])
         )
@@ -203,7 +202,7 @@ def test_a_crashed_run(show, tmp_path):
 def test_a_prm_training_run(show, tmp_path):
     records = [{"step": 0, "val/step_accuracy": 0.5}, {"step": 1, "prm/loss": 0.4, "val/step_accuracy": 0.8}]
     page = show(write_run(tmp_path / "run", records))
-    assert page.each(".figure") == ["50.0% → 80.0%", "1"]
+    assert page.each(".figure") == ["80.0%", "1"]
     assert page.each("figcaption :first-child") == ["Held-out step accuracy", "PRM loss"]
 
 

@@ -58,7 +58,7 @@ def test_seeds_are_a_mean_with_a_band_on_either_axis(show, tmp_path):
     runs = [seeded_run(tmp_path / f"min-seed{seed}", seed, 1, 0.2 * seed, 10 * seed) for seed in (1, 2, 3)]
     page = show(*runs, seeded_run(tmp_path / "other", 1, lr=2))
     assert page.each(".legend-runs > span") == ["min, 3 seeds", "other"]
-    assert "min, 3 seeds: 40.0% (20.0% to 60.0%)" in page.press(".chart svg", "End")
+    assert "min, 3 seeds: 40.0% (-9.7% to 89.7%)" in page.press(".chart svg", "End")
     page.choose("Axis", 1)
     assert page.press(".chart svg", "End").startswith("40 responses")
     page.choose("Seeds", 1)
@@ -84,7 +84,11 @@ def test_with_nine_runs_one_click_singles_one_out_and_the_keys_and_the_sample_st
     for name, index in [("Run", 4), ("Step", 0), ("Group", 1)]:
         page.choose(name, index)
     page.evaluate("document.querySelector('header input').click()")
-    assert [picked(page, name) for name in ("Run", "Step", "Group")] == ["run4", "1 (2 of 4 wrong)", "2 (1 of 2 wrong)"]
+    assert [picked(page, name) for name in ("Run", "Step", "Group")] == [
+        "run4",
+        "1 (2 saved groups: 2 of 4 right)",
+        "2 (1 of 2 right)",
+    ]
     page.evaluate("document.querySelectorAll('header td button')[6].click()")
     assert page.each(".legend-runs > span") == ["run6"]
 
@@ -121,7 +125,7 @@ def test_the_page_of_scores_keeps_text_as_text(show, tmp_path):
     write_score_report(tmp_path / "scores.html", HOSTILE, {HOSTILE: {"solutions": 1, "f1": 0.0}}, [row], 0)
     page = show(tmp_path / "scores.html")
     assert page.each(".tokens") == [HOSTILE, "b"] and page.each(".step b") == ["+0.9", "n/a"]
-    assert page.evaluate("document.scripts.length + document.images.length") == 0
+    assert page.evaluate("[window.hacked ?? null, document.scripts.length, document.images.length]") == [None, 2, 0]
 
 
 def test_the_page_says_that_the_model_collapsed_and_joins_no_two_validation_sets(show, tmp_path):

@@ -1,8 +1,10 @@
 "use strict";
 // Building blocks. Every string reaches the page through `el`, as a text node: nothing is parsed as markup.
 
+const DATA = JSON.parse(document.getElementById("data").textContent);
+
 // Controls, direction overrides, invisible format characters and lone surrogates. Joiners belong to real scripts.
-const UNPRINTABLE = /(?![\n\t\u200c\u200d])[\p{Cc}\p{Cf}\p{Cs}\u2028\u2029]/gu;
+const UNPRINTABLE = /(?![\n\t\u200c\u200d])[\p{Cc}\p{Cf}\p{Cs}\u2028\u2029\ufffe\uffff]/gu;
 
 function printable(text) {
   return text.replace(UNPRINTABLE, (character) => `\\u{${character.codePointAt(0).toString(16)}}`);
@@ -33,9 +35,21 @@ function table(headings, rows) {
   return el("div.card.scroll", el("table", row("th", headings), rows.map((cells) => row("td", cells))));
 }
 
+// After Back a browser would put its own values into the controls, and tell no script. `changeView` keeps them instead.
+function control(tag, properties, ...children) {
+  const node = Object.assign(el(tag, children), properties);
+  node.setAttribute("autocomplete", "off");
+  return node;
+}
+
+// Notes the reader's choices in the history's entry, from which the page is built again after Back or a reload.
+function changeView(view, wanted = {}) {
+  history.replaceState(Object.assign(view, wanted), "");
+  hideTooltip();
+}
+
 function select(label, options, selected, onChange) {
-  const input = el("select", options.map((option) => el("option", option)));
-  input.name = label;
+  const input = control("select", { name: label }, options.map((option) => el("option", option)));
   input.selectedIndex = selected;
   input.addEventListener("change", () => onChange(input.selectedIndex));
   return el("label", `${label} `, input);
@@ -43,7 +57,7 @@ function select(label, options, selected, onChange) {
 
 // Which run a line is about, where the page has several.
 function runPrefix(run) {
-  return run.alone ? null : [swatch(run.colour), `${run.name}: `];
+  return run.alone ? null : [swatch(run.colour), `${run.label ?? run.name}: `];
 }
 
 function notes(runs, kind) {
@@ -73,11 +87,31 @@ function count(amount, noun) {
   return `${amount.toLocaleString("en-US")} ${noun}${amount === 1 ? "" : "s"}`;
 }
 
-// Shows the tooltip's lines beside a point of the window; null hides it.
-function showTooltip(lines, x, y) {
-  const tooltip = document.getElementById("tooltip");
-  tooltip.hidden = !lines;
-  if (!lines) return;
+// What the tooltip is about: a node, its place in the window at that time, and how to clear its marks.
+let inspected = null;
+
+function hideTooltip() {
+  inspected?.leave();
+  inspected = null;
+  document.getElementById("tooltip").hidden = true;
+}
+
+// The scroll that brought the node into view may be reported after the tooltip was shown, and must not hide it.
+function hideTooltipIfMoved() {
+  const box = inspected?.node.getBoundingClientRect();
+  if (box && (box.x !== inspected.box.x || box.y !== inspected.box.y)) hideTooltip();
+}
+addEventListener("scroll", hideTooltipIfMoved, true);
+addEventListener("resize", hideTooltip);
+addEventListener("pagehide", hideTooltip);
+
+// Shows the tooltip's lines about a node beside a point of the window.
+function showTooltip(node, leave, lines, x, y) {
+  const tooltip = document.getElementById("tooltip"), layer = node.closest("dialog") ?? document.body;
+  if (inspected && inspected.node !== node) inspected.leave();
+  inspected = { node, leave, box: node.getBoundingClientRect() };
+  if (tooltip.parentNode !== layer) layer.append(tooltip);
+  tooltip.hidden = false;
   tooltip.replaceChildren(...lines.filter(Boolean).map((line) => el("div", line)));
   const place = (at, size, room) => `${Math.max(4, at + 14 + size < room ? at + 14 : at - 14 - size)}px`;
   styled(tooltip, { left: 0, top: 0 });
@@ -91,11 +125,11 @@ function showTooltip(lines, x, y) {
 // `locate(event)` gives the index under a pointer, `box(index)` the item's place, and `leave()` clears any marks.
 function inspectable(node, { size, locate, describe, box, leave = () => {} }) {
   let current = null;
-  const hide = () => (leave(), showTooltip(null));
+  const hide = () => inspected?.node === node && hideTooltip();
   const point = (event) => {
     const index = locate(event) ?? null;
     if (index === null) return hide();
-    showTooltip(describe((current = index)), event.clientX, event.clientY);
+    showTooltip(node, leave, describe((current = index)), event.clientX, event.clientY);
   };
   node.tabIndex = 0;
   node.addEventListener("pointermove", point);
@@ -110,7 +144,7 @@ function inspectable(node, { size, locate, describe, box, leave = () => {} }) {
     event.preventDefault();
     const lines = describe((current = Math.max(0, Math.min(next, last))));
     const { right, bottom } = box(current);
-    showTooltip(lines, right, bottom);
+    showTooltip(node, leave, lines, right, bottom);
   });
 }
 

@@ -1,6 +1,7 @@
 """As much of a run's saved samples as fits in the page."""
 
 import sys
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -85,10 +86,13 @@ def _fit(path: Path, budget_bytes: int) -> tuple[dict[str, Any], int] | None:
 def _cut_group(group: dict[str, Any], limits: _Limits) -> dict[str, Any]:
     """Shorten a group to the limits. Its responses go best first, and always include the best and the worst."""
     ranked = sorted(group["responses"], key=_merit, reverse=True)
+    graded = [response["acc"] for response in ranked if response["acc"] is not None and group["ground_truth"] != ""]
     return {
         **{key: shorten(str(group[key]), limits.characters) for key in ("prompt", "data_source", "ground_truth")},
         "responses": [_cut_response(response, limits.tokens) for response in _spread(ranked, limits.responses)],
         "response_count": len(ranked),
+        "graded_count": len(graded),
+        "right_count": sum(acc >= 1 for acc in graded),
     }
 
 
@@ -107,6 +111,7 @@ def _cut_response(response: dict[str, Any], limit: int) -> dict[str, Any]:
 
     steps = [step | {"number": number} for number, step in enumerate(response["steps"] or [], 1)]
     replies = response.get("replies", [])
+    turn_ends = [reply["after"] for reply in replies]
     return {
         **{key: response[key] for key in ("acc", "score", "truncated")},
         **{key: ends(response[key]) for key in ("pieces", "advantages", "process_rewards")},
@@ -119,6 +124,11 @@ def _cut_response(response: dict[str, Any], limit: int) -> dict[str, Any]:
             {"after": reply["after"], "text": shorten(str(reply["text"]), min(limit, _MAX_REPLY_CHARACTERS))}
             for reply in replies
             if not cut <= reply["after"] < cut + omitted
+        ],
+        "turn_rewards": [
+            {"end": turn["end"], "reward": turn["reward"], "number": 1 + bisect_left(turn_ends, turn["end"])}
+            for turn in response.get("turn_rewards", [])
+            if not cut <= turn["end"] < cut + omitted
         ],
         "turn_count": len(replies) + 1,
         "step_count": len(steps),

@@ -1,6 +1,5 @@
 // The page: an overview of the runs, then one section for each kind of record.
 
-const RUN_COLOURS = ["#2f6fe4", "#e8791a", "#16a085", "#c8459b", "#8a63e0", "#a39510", "#d9453d", "#2aa5cf"];
 const HELD_OUT = {
   "val/acc": "Held-out accuracy",
   "val/score": "Held-out score",
@@ -9,16 +8,31 @@ const HELD_OUT = {
   "val/f1": "Held-out first-error F1",
 };
 
+const PRM_METRICS = ["val/step_accuracy", "val/first_error_accuracy", "val/f1"];
+
+// A change is green or red only if it is one in the digits that are shown.
+function colouredChange(text, unit = "") {
+  return el(+text === 0 ? "span" : text.startsWith("-") ? "span.bad" : "span.good", `${text.startsWith("-") ? "" : "+"}${text}${unit}`);
+}
+
+function points(change) {
+  return colouredChange((100 * change).toFixed(1), " points");
+}
+
 function heldOut(run, metric) {
   if (!run.held_out[metric]) return null;
   const [[firstStep, first], [lastStep, last]] = run.held_out[metric];
   const show = metric === "val/score" ? number : percent;
-  if (firstStep === lastStep) return { value: show(last), detail: `at step ${number(lastStep)}` };
-  const gain = metric === "val/score" ? number(last - first) : `${(100 * (last - first)).toFixed(1)} points`;
-  const change = el(last >= first ? "span.good" : "span.bad", `${last >= first ? "+" : ""}${gain}`);
+  // A PRM starts from an untrained head, which is no baseline. Its steps' commoner label is one.
+  if (firstStep === lastStep || PRM_METRICS.includes(metric)) {
+    const note = metric === "val/step_accuracy" && run.majority !== null
+      && el("div.note.majority", points(last - run.majority), ` against the majority label's ${percent(run.majority)}`);
+    return { value: show(last), note, detail: [`at step ${number(lastStep)}`, note] };
+  }
+  const change = metric === "val/score" ? colouredChange(number(last - first)) : points(last - first);
   const [peakStep, top] = run.peaks[metric];
   const peak = top > last && peakStep !== firstStep && el("div.note.peak", `peak ${show(top)} at step ${number(peakStep)}`);
-  return { value: `${show(first)} → ${show(last)}`, peak, detail: [change, `, step ${number(firstStep)} to ${number(lastStep)}`, peak] };
+  return { value: `${show(first)} → ${show(last)}`, note: peak, detail: [change, `, step ${number(firstStep)} to ${number(lastStep)}`, peak] };
 }
 
 // Whether the last model has collapsed, and where a better one is.
@@ -59,30 +73,42 @@ function singleOverview(run) {
   ];
 }
 
-function comparisonOverview(runs, redraw) {
+// The table of arms covers all runs, whichever of them the charts show.
+function armsTable({ title, table: [headings, ...rows], differences, notes }) {
+  const colour = (arm) => DATA.runs.find((run) => run.arm === arm).colour;
+  return el("div.arms",
+    el("p.muted", title),
+    table(headings, rows.map(([arm, ...cells]) => [[swatch(colour(arm)), el("b", arm)], ...cells])),
+    differences.map((line) => el("p.difference", line)),
+    notes.map((line) => el("p.note", line)));
+}
+
+function comparisonOverview(runs, view, redraw) {
   const metrics = Object.keys(HELD_OUT).filter((metric) => runs.some((run) => run.held_out[metric]));
-  const boxes = runs.map(() => Object.assign(el("input"), { type: "checkbox", checked: true }));
+  const boxes = runs.map((run) => control("input", { type: "checkbox", checked: !view.hidden.includes(run.name) }));
   const show = (wanted) => {
-    runs.forEach((run, index) => (run.hidden = !(boxes[index].checked = wanted(run, index))));
+    runs.forEach((run, index) => (boxes[index].checked = wanted(run, index)));
+    changeView(view, { hidden: runs.filter((_, index) => !boxes[index].checked).map((run) => run.name) });
     redraw();
   };
   const rows = runs.map((run, index) => {
     boxes[index].addEventListener("change", () => show((_, at) => boxes[at].checked));
     return [
       el("label", boxes[index], " ", swatch(run.colour), el("b", run.name)), button("only", () => show((other) => other === run)),
-      method(run), number(run.step), run.duration,
-      ...metrics.map((metric) => heldOut(run, metric)).map((result) => (result ? [result.value, result.peak ?? false] : "")),
+      method(run) || "–", number(run.step), run.duration,
+      ...metrics.map((metric) => heldOut(run, metric)).map((result) => (result ? [result.value, result.note] : "–")),
       el("span.muted.status", run.status),
     ];
   });
   const all = button("all", () => show(() => true));
   const headings = ["Run", all, "Method", "Steps", "Time", ...metrics.map((metric) => HELD_OUT[metric]), "Status"];
-  const evaluated = runs.filter((run) => Object.keys(run.held_out).length);
-  const apart = evaluated.some((run) => evaluated.some((other) => !sameValidation(run, other)));
+  const armCount = new Set(runs.map((run) => run.arm)).size;
   return [
-    el("h1", `${runs.length} runs`),
-    apart && el("div.warning.verdict", "These runs were evaluated on different validation sets, so their held-out figures cannot be compared."),
-    table(headings, rows),
+    el("h1", `${runs.length} runs`, armCount < runs.length && ` in ${count(armCount, "arm")}`),
+    DATA.validations_differ
+      && el("div.warning.verdict", "These runs were evaluated on different validation sets, so their held-out figures cannot be compared."),
+    DATA.comparisons.map(armsTable),
+    el("div.runs", table(headings, rows)),
     runs.filter((run) => run.collapsed.length).map(remarks),
   ];
 }
@@ -96,38 +122,63 @@ function warningsSection(runs, view) {
   const lines = runs.flatMap((run) => run.warnings.map((warning) => {
     const sample = samplesOf(run, warning);
     const link = sample && Object.assign(el("a", `Samples of step ${number(sample.step)}`), { href: "#samples" });
-    link?.addEventListener("click", () => view.showSamples({ run, step: sample.step, group: 0 }));
+    link?.addEventListener("click", () => {
+      changeView(view, { sample: { run: run.name, step: sample.step, group: 0 } });
+      document.querySelector("#samples > div").dispatchEvent(new Event("redraw"));
+    });
     return el("div.warning-row", el("div.warning", runPrefix(run), el("b", `Step ${number(warning.step)}. `), warning.message), link ?? null);
   }));
   return lines.length ? [el("div.warnings", lines), notes(runs, "warnings")] : [];
 }
 
+// A column for each arm. A key that a config lacks says so, and folders.py quotes text that white space could hide in.
+function differingKeys(allRuns) {
+  const runs = allRuns.filter((run) => Object.keys(run.settings).length);
+  const value = (run, key) => (Object.hasOwn(run.settings, key) ? run.settings[key] : undefined);
+  const keys = [...new Set(runs.flatMap((run) => Object.keys(run.settings)))]
+    .filter((key) => key !== "run.dir" && runs.some((run) => value(run, key) !== value(runs[0], key)));
+  const arms = seriesOf(runs, { eachSeed: false });
+  const cell = (members, key) => [...new Set(members.map((run) => value(run, key)))]
+    .map((text, index) => [index > 0 && ", ", text ?? el("i.muted", "not set")]);
+  const rows = keys.map((key) => [el("code", key), ...arms.map(({ members }) => cell(members, key))]);
+  const unread = allRuns.filter((run) => !runs.includes(run)).map((run) => run.name);
+  return [
+    keys.length > 0 && table(["Keys that differ", ...arms.map((arm) => [swatch(arm.colour), arm.name])], rows),
+    allRuns.length > 1 && unread.length > 0 && el("p.note", `Not compared, since the config is too large or cannot be read: ${unread.join(", ")}.`),
+  ];
+}
+
 function configSection(allRuns) {
   const runs = allRuns.filter((run) => run.config);
-  const keys = [...new Set(runs.flatMap((run) => Object.keys(run.settings)))]
-    .filter((key) => key !== "run.dir" && runs.some((run) => run.settings[key] !== runs[0].settings[key]));
-  const rows = keys.map((key) => [el("code", key), ...runs.map((run) => run.settings[key] ?? "")]);
   return [
     ...runs.flatMap((run) => run.changes.map((change) =>
       el("p.changed", runPrefix(run), el("b", `Changed after step ${number(change.step)}: `), change.message))),
-    keys.length > 0 && table(["Keys that differ", ...runs.map((run) => [swatch(run.colour), run.name])], rows),
+    ...differingKeys(runs),
     ...runs.map((run) => el("details.card", el("summary", runPrefix(run), "config.yaml"), el("pre", run.config))),
   ].filter(Boolean);
 }
 
-function showReport(runs) {
-  for (const run of runs) run.alone = runs.length === 1;
-  document.title = printable(`${runs.map((run) => run.name).join(", ")} · prime-megatron`);
-  findFamilies(runs);
-  // Each family takes the next colour, so that a page of seeds has as few as it can.
-  const firsts = runs.filter((run) => run.family[0] === run);
-  [...firsts, ...runs.filter((run) => !firsts.includes(run))].forEach((run, index) => {
-    run.colour = RUN_COLOURS[index] ?? `hsl(${(index * 137.5) % 360} 55% 48%)`;
-  });
-  const view = { smoothing: runs.some((run) => run.step > 60) ? 0.7 : 0, credit: null, byResponses: false, eachSeed: false };
+// The reader's choices: those from before Back or a reload, or else the defaults.
+function firstView(runs) {
   // A run that collapsed opens where that began.
   const [collapsed, warning] = runs.map((run) => [run, run.warnings.find((each) => "since" in each)]).find(([, found]) => found) ?? [];
-  view.sample = { run: collapsed, step: (warning && samplesOf(collapsed, warning)?.step) ?? Infinity, group: 0 };
+  const sample = { run: collapsed?.name, step: (warning && samplesOf(collapsed, warning)?.step) ?? Infinity, group: 0 };
+  const smoothing = runs.some((run) => run.step > 60) ? 0.7 : 0;
+  return { smoothing, credit: null, axis: DATA.axis, eachSeed: false, hidden: [], sample, ...history.state };
+}
+
+function showReport(runs) {
+  const arms = Map.groupBy(runs, (run) => run.arm);
+  for (const run of runs) Object.assign(run, { alone: runs.length === 1, seeds: arms.get(run.arm) });
+  document.title = printable(`${[...arms.keys()].join(", ")} · prime-megatron`);
+  // Each arm takes the next colour, so that a page of seeds has as few as it can.
+  const firsts = [...arms.values()].map(([first]) => first);
+  [...firsts, ...runs.filter((run) => !firsts.includes(run))].forEach((run, index) => {
+    run.colour = COLOURS[index] ?? `hsl(${(index * 137.5) % 360} 55% 48%)`;
+  });
+  const view = firstView(runs);
+  // A link within the page makes another entry in the history, which needs the choices too.
+  addEventListener("popstate", () => changeView(view));
   const builders = {
     warnings: ["Warnings", warningsSection],
     curves: ["Curves", curvesSection],
@@ -138,17 +189,21 @@ function showReport(runs) {
   const body = el("div"), links = el("span.row");
 
   function draw() {
-    const shown = runs.filter((run) => !run.hidden);
-    view.byResponses &&= shown.every((run) => run.curves["rollout/total_responses"]);
+    const shown = runs.filter((run) => run.alone || !view.hidden.includes(run.name));
     const sections = Object.entries(builders)
       .map(([id, [title, build]]) => ({ id, title, content: shown.length ? build(shown, view) : [] }))
       .filter(({ content }) => content.length);
     links.replaceChildren(...sections.map(({ id, title }) => Object.assign(el("a", title), { href: `#${id}` })));
     body.replaceChildren(...sections.map(({ id, title, content }) => Object.assign(el("section", el("h2", title), content), { id })));
   }
-  document.querySelector("nav").append(links);
-  document.querySelector("main").append(el("header", runs.length > 1 ? comparisonOverview(runs, draw) : singleOverview(runs[0])), body);
+  const bar = document.querySelector("nav");
+  bar.append(links);
+  document.querySelector("main").append(el("header", runs.length > 1 ? comparisonOverview(runs, view, draw) : singleOverview(runs[0])), body);
   draw();
+  // The bar takes more rows in a narrow window. Whatever a link or the keyboard scrolls to must stop below it.
+  const clearBar = () => styled(document.documentElement, { scrollPaddingTop: `${bar.offsetHeight + 10}px` });
+  new ResizeObserver(clearBar).observe(bar);
+  clearBar();
 }
 
-showReport(JSON.parse(document.getElementById("data").textContent));
+showReport(DATA.runs);

@@ -53,6 +53,7 @@ function stepRow(step, tokens) {
 function responseText(response, colour, limit) {
   const endings = new Map(response.steps.map((step) => [step.end, step]));
   const replies = new Map(response.replies.map((reply) => [reply.after, reply.text]));
+  const turnRewards = new Map(response.turn_rewards.map((turn) => [turn.end, turn]));
   const rows = [];
   let tokens = el("div.tokens");
   const endRow = (step) => {
@@ -66,15 +67,15 @@ function responseText(response, colour, limit) {
     }
     tokens.append(tokenSpan(response, index, colour, endings.has(position(response, index))));
     if (endings.has(position(response, index))) endRow(endings.get(position(response, index)));
-    if (replies.has(position(response, index))) {
-      endRow(null);
-      rows.push(el("pre.reply", el("span.muted", "Reply, which gets no credit"), `\n${replies.get(position(response, index)).trim()}`));
-    }
+    const turn = turnRewards.get(position(response, index)), reply = replies.get(position(response, index));
+    if (turn || reply !== undefined) endRow(null);
+    if (turn) rows.push(el("div.turn-reward", el("span.muted", `Reward for turn ${turn.number}: `), el("b", signed(turn.reward))));
+    if (reply !== undefined) rows.push(el("pre.reply", el("span.muted", "Reply, which gets no credit"), `\n${reply.trim()}`));
   }
   // A preview may stop inside a step, whose score is known unless it ends among the omitted tokens.
   const beforeCut = limit <= response.cut;
   endRow(response.steps.find((step) => step.end >= position(response, limit) && (!beforeCut || step.end < response.cut)));
-  const heading = el("div.step.heading", ["step", "score", "weight"].map((name) => el("span", name)));
+  const heading = el("div.step.heading", ["step", "PRM score", "weight"].map((name) => el("span", name)));
   return el("div", response.step_count > 0 && heading, rows.length ? rows : el("span.muted", "An empty response."));
 }
 
@@ -107,7 +108,7 @@ function responseCard(response, credit, scale, graded) {
   const card = el("article.card.response",
     el("div.row",
       response.acc !== null && (graded || response.acc ? verdict(response.acc) : el("b.muted", "no ground truth")),
-      el("span.muted", `score ${number(response.score)}`),
+      el("span.muted", `outcome score ${number(response.score)}`),
       typeof rewards === "number" && el("span.muted", `process reward ${signed(rewards)}`),
       el("span.muted", count(length, "token"), response.step_count > 0 && ` in ${count(response.step_count, "step")}`),
       response.turn_count > 1 && el("span.muted", count(response.turn_count, "turn")),
@@ -141,25 +142,30 @@ function responseCard(response, credit, scale, graded) {
   return card;
 }
 
-// For the pickers: "3 (2 of 4 wrong)".
-function withWrongCount(name, groups) {
-  const graded = groups.flatMap((group) => (group.ground_truth === "" ? [] : group.responses)).filter((response) => response.acc !== null);
-  const wrong = graded.filter((response) => response.acc < 1).length;
-  return graded.length ? `${name} (${wrong ? `${wrong} of ${graded.length} wrong` : "all right"})` : name;
+// For the pickers: "3 of 4 right". It counts whole groups, also where the page shows only some of their responses.
+function rightCount(groups) {
+  const total = (key) => groups.reduce((sum, group) => sum + group[key], 0);
+  return total("graded_count") ? `${total("right_count")} of ${total("graded_count")} right` : null;
+}
+
+// A step's few saved groups are not its result, so the label names them.
+function stepLabel({ step, groups }) {
+  return rightCount(groups) ? `${step} (${count(groups.length, "saved group")}: ${rightCount(groups)})` : step;
+}
+
+function groupLabel(group, index) {
+  return rightCount([group]) ? `${index + 1} (${rightCount([group])})` : index + 1;
 }
 
 function samplesSection(allRuns, view) {
   const runs = allRuns.filter((run) => run.samples.length);
   if (!runs.length) return notes(allRuns, "samples");
   const holder = el("div");
-  const choice = view.sample;
-  view.showSamples = (wanted) => {
-    Object.assign(choice, wanted);
-    draw();
-  };
+  holder.addEventListener("redraw", draw);
 
   function draw() {
-    const run = runs.includes(choice.run) ? choice.run : runs[0];
+    const choice = view.sample;
+    const run = runs.find((one) => one.name === choice.run) ?? runs[0];
     const stepIndex = nearest(run.samples.map((sample) => sample.step), Math.min(choice.step, run.samples.at(-1).step));
     const sample = run.samples[stepIndex];
     const groupIndex = Math.min(choice.group, sample.groups.length - 1);
@@ -169,8 +175,8 @@ function samplesSection(allRuns, view) {
     const usual = group.responses.some((one) => one.step_count) ? "advantage" : credits[0];
     const credit = credits.includes(view.credit) ? view.credit : usual;
     const scale = creditScale(group, credit);
-    const control = (label, options, selected, choose) => select(label, options, selected, (index) => {
-      choose(index);
+    const picker = (label, options, selected, wanted) => select(label, options, selected, (index) => {
+      changeView(view, wanted(index));
       draw();
       holder.querySelector(`select[name="${label}"]`).focus();
     });
@@ -183,12 +189,13 @@ function samplesSection(allRuns, view) {
 
     holder.replaceChildren(el("div",
       el("div.row",
-        !run.alone && control("Run", runs.map((one) => one.name), runs.indexOf(run), (index) => (choice.run = runs[index])),
-        control("Step", run.samples.map((one) => withWrongCount(one.step, one.groups)), stepIndex, (index) => (choice.step = run.samples[index].step)),
-        control("Group", sample.groups.map((one, index) => withWrongCount(index + 1, [one])), groupIndex, (index) => (choice.group = index)),
-        control("Colour by", credits, credits.indexOf(credit), (index) => (view.credit = credits[index])),
+        !run.alone && picker("Run", runs.map((one) => one.name), runs.indexOf(run), (index) => ({ sample: { ...choice, run: runs[index].name } })),
+        picker("Step", run.samples.map(stepLabel), stepIndex, (index) => ({ sample: { ...choice, step: run.samples[index].step } })),
+        picker("Group", sample.groups.map(groupLabel), groupIndex, (index) => ({ sample: { ...choice, group: index } })),
+        picker("Colour by", credits, credits.indexOf(credit), (index) => ({ credit: credits[index] })),
         el("span.push.legend", `${signed(-scale)} or less`,
           styled(el("span.scale"), { background: `linear-gradient(to right, ${gradient})` }), `${signed(scale)} or more`)),
+      sample.accuracy !== null && el("p.whole-step", `Over all responses of step ${number(sample.step)}, the accuracy was `, el("b", percent(sample.accuracy)), "."),
       el("p.note", "Best response first. Point at a token, tap it, or use the arrow keys on a response.", cuts.length > 0 && ` Shown: ${cuts.join("; ")}.`),
       notes([run], "samples"),
       el("div.card",

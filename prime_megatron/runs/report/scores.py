@@ -1,12 +1,13 @@
-"""The page of `score`: its figures, and the solutions that the reward model got most wrong. It has no script."""
+"""The page of `score`: its figures, best-of-N, and the solutions that the reward model got most wrong."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from html import escape
 from pathlib import Path
-from string import Template
 from typing import Any
 
-from prime_megatron.runs.report.encoding import asset, digest
+from prime_megatron.runs.report.best_of_n import RULES, best_of_n_panels, gain_lines
+from prime_megatron.runs.report.encoding import render_page
 from prime_megatron.runs.report.excerpts import shorten
 from prime_megatron.support.files import replacing
 from prime_megatron.support.text import printable
@@ -20,24 +21,20 @@ _LABELS = {
     "correct_accuracy": "right ones passed",
     "step_auc": "step AUC",
     "n": "N",
-    "mean_accuracy": "mean accuracy",
-    "best_by_minimum": "best by minimum",
-    "best_by_product": "by product",
-    "best_by_last_step": "by last step",
-    "weighted_vote": "weighted vote",
-    "majority_vote": "majority vote",
-    "pass_at_n": "pass@N",
+    **RULES,
 }
 
 
 def describe_figures(figures: Mapping[str, Any]) -> dict[str, str]:
-    """Format each figure, by its label. The F1's two accuracies say how many solutions they rest on."""
+    """Format each figure, by its label. The F1's two accuracies have their counts, and best-of-N its intervals."""
     formats = {"solutions": "{:,}", "n": "{}", "step_auc": "{:.3f}"}
-    described = {}
+    at_full_n, described = figures["curve"][-1] if "curve" in figures else {}, {}
     for name in (name for name in _LABELS if name in figures):
         text = "-" if figures[name] is None else formats.get(name, "{:.1%}").format(figures[name])
         if name in ("erroneous_accuracy", "correct_accuracy"):
             text += f" of {figures[name.replace('accuracy', 'solutions')]:,}"
+        if name in RULES and name in at_full_n:
+            text += f" ({100 * at_full_n[name]['low']:.1f}-{100 * at_full_n[name]['high']:.1f})"
         described[_LABELS[name]] = text
     return described
 
@@ -45,24 +42,27 @@ def describe_figures(figures: Mapping[str, Any]) -> dict[str, str]:
 def write_score_report(
     out: Path, title: str, summary: Mapping[str, Mapping[str, Any]], rows: Sequence[Mapping[str, Any]], threshold: float
 ) -> None:
+    missed = "".join(_solution(row, threshold) for row in rows) or "<p>None, or the solutions have no labels.</p>"
+    ending = (
+        "<h2>The solutions that it got most wrong</h2>"
+        f'<p class="note">A step is judged right if its score is above {threshold:g}. The widest miss comes first.</p>'
+    )
+    with replacing(out) as partial:
+        partial.write_bytes(scores_page(title, summary, ending + missed))
+
+
+def scores_page(title: str, summary: Mapping[str, Mapping[str, Any]], ending: str = "") -> bytes:
+    """Return the page of a summary's figures and curves. `ending` is markup that follows them."""
     figures = {source: describe_figures(each) for source, each in summary.items()}
     columns = [label for label in _LABELS.values() if any(label in each for each in figures.values())]
     table = _cells("th", ["source", *columns])
     table += "".join(
-        _cells("td", [source, *(each.get(name, "") for name in columns)]) for source, each in figures.items()
+        _cells("td", [source, *(each.get(name, "-") for name in columns)]) for source, each in figures.items()
     )
-    missed = "".join(_solution(row, threshold) for row in rows) or "<p>None, or the solutions have no labels.</p>"
-    style = asset("page.css")
-    page = Template(asset("scores.html")).substitute(
-        style=style,
-        style_hash=digest(style),
-        title=_text(title),
-        table=table,
-        threshold=f"{threshold:g}",
-        missed=missed,
-    )
-    with replacing(out) as partial:
-        partial.write_text(page, encoding="utf-8", newline="\n")
+    body = f'<h1>Step scores</h1><p class="muted">{_text(title)}</p>'
+    body += f'<div class="card scroll"><table>{table}</table></div><div id="best-of-n"></div>{ending}'
+    data = {"panels": list(map(asdict, best_of_n_panels(summary))), "gains": list(gain_lines(summary))}
+    return render_page("prime-megatron score", ["scores.js"], data, body)
 
 
 def _solution(row: Mapping[str, Any], threshold: float) -> str:
@@ -75,7 +75,7 @@ def _solution(row: Mapping[str, Any], threshold: float) -> str:
         kind, value = ("muted", "n/a") if score is None else ("good" if score > threshold else "bad", f"{score:+.3g}")
         lines.append(
             f'<div class="step"><span class="muted">{index + 1}</span><b class="{kind}">{value}</b>'
-            f'<span class="bad">{"labelled wrong" * (index == label)}</span>'
+            f'<span class="bad">{"labelled wrong" if index == label else ""}</span>'
             f'<div class="tokens">{_text(step)}</div></div>'
         )
     return (

@@ -1,56 +1,82 @@
-// What a chart draws: each run or the mean of its seeds, against steps or against the responses sampled so far.
+// What a chart draws: each run or the mean of an arm's seeds, against steps or another cost. means.py does the same.
 
-const INCIDENTAL_KEYS = ["run.seed", "run.dir", "tracking.name", "cluster.job_name"];
-
-// By the files' contents where both runs have recorded them, and otherwise by their names.
-function sameValidation(run, other) {
-  const same = (key) => run.settings[key] === other.settings[key];
-  return same("eval.max_prompts") && (run.validation && other.validation ? run.validation === other.validation : same("data.val_files"));
-}
-
-// Gives each run its `family`: the runs whose settings differ only by the seed, itself among them.
-function findFamilies(runs) {
-  const signature = (run) => JSON.stringify(Object.entries(run.settings).filter(([key]) => !INCIDENTAL_KEYS.includes(key)));
-  const alike = Map.groupBy(runs, signature);
-  for (const run of runs) {
-    const family = alike.get(signature(run));
-    const seeds = new Set(family.map((each) => each.settings["run.seed"]));
-    run.family = seeds.size > 1 && family.every((first) => family.every((second) => sameValidation(first, second))) ? family : [run];
+// Reads a curve between its points, whose places ascend. Beyond either end it has the value of that end.
+function interpolate(places, values, at) {
+  let [after, last] = [0, places.length - 1];
+  while (after < last) {
+    const middle = (after + last) >> 1;
+    [after, last] = places[middle] < at ? [middle + 1, last] : [after, middle];
   }
+  if (!after || places[after] <= at) return values[after];
+  const share = (at - places[after - 1]) / (places[after] - places[after - 1]);
+  return (1 - share) * values[after - 1] + share * values[after];
 }
 
-// Where a run's step lies on the axis. Thinned counts are interpolated.
+// Where a run's step lies on the chosen axis.
 function along(run, step, view) {
-  const curve = run.curves["rollout/total_responses"];
-  if (!view.byResponses || !curve?.x.length) return step;
-  const near = nearest(curve.x, step), low = Math.min(near + (curve.x[near] < step), curve.x.length - 1);
-  const counts = curve.high ?? curve.y;
-  const [fromStep, from] = low ? [curve.x[low - 1], counts[low - 1]] : [0, 0];
-  return from + (counts[low] - from) * Math.min(1, (step - fromStep) / (curve.x[low] - fromStep || 1));
+  return view.axis === "steps" ? step : interpolate(run.costs.steps, run.costs[view.axis], step);
+}
+
+function mean(values) {
+  return values.reduce((sum, value) => sum + value / values.length, 0);
+}
+
+// Half the width of the 95% t interval of the mean.
+function margin(values) {
+  if (values.length < 2) return 0;
+  const centre = mean(values), deviation = Math.hypot(...values.map((value) => value - centre)) / Math.sqrt(values.length - 1);
+  return (DATA.t_by_seeds[values.length] * deviation) / Math.sqrt(values.length);
 }
 
 function seriesOf(runs, view) {
-  return [...Map.groupBy(runs, (run) => (view.eachSeed ? run : run.family)).values()].map((members) => {
-    const [{ name, colour, alone, family }] = members;
-    if (members.length === 1) return { name, colour, alone, members };
-    const shared = [...name].filter((_, index) => members.every((run) => run.name.startsWith(name.slice(0, index + 1))));
-    const stem = shared.join("").replace(/[\W_]*(seed)?[\W_]*\d*$/i, "") || name;
-    return { name: `${stem}, ${members.length} seeds`, colour: family[0].colour, alone, members };
+  return [...Map.groupBy(runs, (run) => (view.eachSeed ? run : run.arm)).values()].map((members) => {
+    const [{ name, colour, alone, arm, seeds }] = members;
+    if (members.length === 1) return { name: seeds.length > 1 ? name : arm, colour, alone, members };
+    return { name: arm, label: `${arm}, ${members.length} seeds`, colour: seeds[0].colour, alone, members };
   });
 }
 
-// Several seeds become their mean at the steps that all of them have, in a band from the lowest to the highest.
+// An arm's line goes as far as its longest seed. Each point is the mean of the seeds that reached its step.
 function linesOf(metric, runs, view) {
-  return seriesOf(runs.filter((run) => Object.hasOwn(run.curves, metric)), view).map((series) => {
-    const { members } = series, curves = members.map((run) => run.curves[metric]);
-    const mean = (values) => values.reduce((sum, value) => sum + value / values.length, 0);
-    const place = (step) => (view.byResponses ? mean(members.map((run) => along(run, step, view))) : step);
-    const gaps = { gaps: curves.flatMap((curve) => curve.gaps).map(place), gap_count: curves.reduce((sum, curve) => sum + curve.gap_count, 0) };
-    if (members.length === 1) return { ...series, ...curves[0], ...gaps, x: curves[0].x.map(place) };
-    const end = Math.min(...curves.map((curve) => curve.x.at(-1) ?? -1));
-    const steps = curves[0].x.filter((step) => step <= end);
-    const values = steps.map((step) => curves.map((curve) => curve.y[nearest(curve.x, step)]));
-    const [low, high] = [Math.min, Math.max].map((extreme) => values.map((each) => extreme(...each)));
-    return { ...series, ...gaps, x: steps.map(place), y: values.map(mean), low, high, last: null };
+  return seriesOf(runs, view).flatMap((series) => {
+    const members = series.members.filter((run) => Object.hasOwn(run.curves, metric));
+    if (!members.length) return [];
+    const curve = (run) => run.curves[metric];
+    const line = {
+      ...series,
+      gaps: members.flatMap((run) => curve(run).gaps.map((step) => along(run, step, view))),
+      gapCount: members.reduce((sum, run) => sum + curve(run).gap_count, 0),
+      // No stroke joins figures from before and after a change of the validation set or its grading.
+      breaks: metric.startsWith("val/") ? members.flatMap((run) => run.period_starts.map((step) => along(run, step, view))) : [],
+      // Evaluations are few and each is precise, so they are shown as they are.
+      smoothing: metric.startsWith("val/") || /\/(lr|total_responses)$/.test(metric) ? 0 : view.smoothing,
+    };
+    if (series.members.length === 1) {
+      const { x, y, low, high, span } = curve(members[0]);
+      return { ...line, x: x.map((step) => along(members[0], step, view)), y, low, high, band: `the range within ${span} steps` };
+    }
+    const steps = members.map((run) => curve(run).x).reduce((longest, own) => ((own.at(-1) ?? -1) > (longest.at(-1) ?? -1) ? own : longest));
+    // A thinned curve's first point stands for the steps before it too.
+    const reached = steps.map((step) => members.filter((run) => (curve(run).span > 1 || curve(run).x[0] <= step) && step <= curve(run).x.at(-1)));
+    const values = reached.map((seeds, index) => seeds.map((run) => interpolate(curve(run).x, curve(run).y, steps[index])));
+    return {
+      ...line,
+      x: steps.map((step, index) => (view.axis === "steps" ? step : mean(reached[index].map((run) => along(run, step, view))))),
+      y: values.map(mean),
+      low: values.map((each) => mean(each) - margin(each)),
+      high: values.map((each) => mean(each) + margin(each)),
+      band: INTERVAL,
+      seeds: reached.map((seeds) => seeds.length),
+      seedCount: series.members.length,
+    };
+  });
+}
+
+// Names each seed that ends before the longest of its arm.
+function earlyEndNotes(runs, view) {
+  return seriesOf(runs, view).flatMap(({ name, members }) => {
+    const end = Math.max(...members.map((run) => run.step));
+    return members.filter((run) => run.step < end).map((run) => el("p.warning.early",
+      `${run.name} ends at step ${number(run.step)} of ${number(end)}. From there the curves of ${name} are dashed, and their means are without it.`));
   });
 }
