@@ -25,8 +25,9 @@ uv venv --allow-existing --python "$(find_python)" "$venv"
 uv pip install --python "$venv" --constraints docker/constraints.txt --overrides docker/overrides.txt \
     --requirements pyproject.toml hypothesis openai peft pytest pytest-xdist
 # TransformerEngine cannot be imported without CUDA, so it stays off the path until the pretend device loads it.
+# So does flash-linear-attention, which only a GPU run uses.
 uv pip install --python "$venv" --constraints docker/constraints.txt --no-deps --target "$venv/transformer-engine" \
-    transformer-engine einops
+    transformer-engine einops fla-core
 site=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')
 pwd >"$site/prime_megatron.pth"
 # Every rank of every test imports these. Compiling only what they use is much quicker than compiling everything.
