@@ -39,6 +39,11 @@ class GatedDeltaNet(megatron.GatedDeltaNet):
         self.conv1d = _Convolution(self.conv1d.weight, self.sections, pg_collection.cp, self.backend)
         self.out_norm.tensor_group = pg_collection.tp
 
+    def _setup_variant_attrs(self) -> None:
+        """Megatron 0.19 calls this, and then insists that a kernel is set."""
+        super()._setup_variant_attrs()
+        self.gated_delta_rule = gated_delta_rule
+
     def forward(self, hidden: Tensor, *_: Any, packed_seq_params: PackLayout, **__: Any) -> tuple[Tensor, None]:
         """Context parallelism trades a share of the tokens for a share of the heads, and back, as in attention."""
         segments, group, heads = packed_seq_params.segments, self.pg_collection.cp, len(self.A_log)
