@@ -16,7 +16,7 @@ from prime_megatron.settings.parallel import ParallelConfig
 if TYPE_CHECKING:
     from prime_megatron.backend.gpt import Runtime
 
-_KERNELS = ("attention", "log_probs", "step_weights", "elementwise", "experts")
+_KERNELS = ("attention", "log_probs", "step_weights", "elementwise", "experts", "delta_rule")
 # These are never chosen by `auto`, but a config may name them.
 _OPTIONAL = (("log_probs", "transformer_engine"), ("step_weights", "transformer_engine"))
 
@@ -31,9 +31,11 @@ class FusedPaths:
         device: torch.device,
         dtype: torch.dtype,
         with_experts: bool,
+        with_delta_net: bool = False,
     ) -> None:
         config = config if with_experts else config.model_copy(update={"experts": "torch"})
         self._config, self._layout, self._device, self._dtype = config, layout, device, dtype
+        self._with_delta_net = with_delta_net
         self._switched_off: dict[str, Any] = {}
 
     @property
@@ -61,6 +63,8 @@ class FusedPaths:
         return Runtime(create_mesh(self._layout), self._dtype, kernels)
 
     def _kernel(self, key: str, backend: str) -> Finding:
+        if key == "delta_rule" and not self._with_delta_net:  # its kernels are slow to compile and tune
+            return Finding("skipped", "checked for a config whose model has Gated DeltaNet layers")
         asked: dict[str, Any] = {key: backend}
         try:
             chosen: dict[str, Any] = {
@@ -70,6 +74,8 @@ class FusedPaths:
             if backend == getattr(self._config, key):
                 raise
             return Finding("skipped", str(unavailable).split(". Set ")[0])
+        if chosen == {"delta_rule": "torch"} and self._device.type == "cuda" and backend == "auto":
+            return Finding("warning", "the slow torch reference is used: the fused one needs fla-core, and bfloat16")
         lines = check_kernels(Kernels(**chosen), self._device, self._dtype)
         return Finding("ok", lines[0]) if lines else Finding("skipped", "the torch reference itself is used here")
 

@@ -39,6 +39,13 @@ def has_experts(config: Config) -> bool:
     return config.parallel.expert > 1
 
 
+def has_delta_net(config: Config) -> bool:
+    """Return whether any of the config's models has Gated DeltaNet layers."""
+    with suppress(UserError):
+        return any(Architecture.from_config(model_config(role.path)).delta_net for role in model_roles(config))
+    return False
+
+
 def runs(config: Config | None, ranks: int) -> dict[str, list[str]]:
     """Return the overrides for each algorithm to try. Without a config, three share the kinds of parallelism."""
     if config:

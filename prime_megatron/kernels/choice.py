@@ -35,9 +35,9 @@ class Kernels:
     gradient_accumulation_fusion: bool = False
     overlap_collectives: bool = False
 
-    def describe(self, with_delta_net: bool = False) -> str:
+    def describe(self, with_delta_rule: bool = False) -> str:
         fusion = ", fused gradient accumulation" if self.gradient_accumulation_fusion else ""
-        left_out = ["experts"] if with_delta_net else ["experts", "delta_rule"]
+        left_out = ["experts"] if with_delta_rule else ["experts", "delta_rule"]
         if self.layers != "local":
             left_out += ["attention", "elementwise"]
         return ", ".join(f"{key} {getattr(self, key)}" for key in _PREFERENCES if key not in left_out) + fusion

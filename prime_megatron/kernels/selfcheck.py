@@ -49,8 +49,6 @@ def check_kernels(
             errors.append(float((result.float() - reference.float()).norm() / reference.float().norm()))
             rounded = dtype != torch.float32 or (key, backend) == ("step_weights", "transformer_engine")
             limit = 2e-2 if result.dtype != torch.float32 else 2e-3 if rounded else 1e-4
-            if key == "delta_rule":  # its kernels round their intermediate states too
-                limit *= 2
             if not errors[-1] <= limit:  # NaN fails too
                 raise RunError(
                     f"{name} differs from its torch reference by {errors[-1]:.1e} (limit {limit:.0e}). {remedy}"

@@ -119,7 +119,8 @@ def _begin(context: Context, folder: RunFolder, progress: Progress, notices: lis
     if progress.step:
         whose = "" if folder.checkpoints.steps() else f" of {config.run.start_from}"
         log.say(f"Continuing from the checkpoint of step {progress.step}{whose}.")
-    log.say(f"On {runtime.mesh.describe()}, in {dtype_name(runtime.dtype)}. Kernels: {runtime.kernels.describe()}.")
+    kernels = runtime.kernels.describe(with_delta_rule=runtime.mesh.device.type == "cuda")  # a CPU has no choice
+    log.say(f"On {runtime.mesh.describe()}, in {dtype_name(runtime.dtype)}. Kernels: {kernels}.")
     if (key := config.needs_local_layers) and config.kernels.layers == "auto":
         log.say(f"The layers are the local ones, which {key} needs.")
 

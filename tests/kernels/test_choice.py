@@ -25,6 +25,7 @@ def test_the_twins_can_be_named():
         ("layers", "transformer_engine", "cpu", "a CUDA device"),
         ("log_probs", "triton", "cpu", "a CUDA device"),
         ("attention", "flash", "cuda", "model.dtype=bfloat16"),
+        ("delta_rule", "fla", "cpu", "a CUDA device"),
         ("attention", "cpu", "cuda", "a run on the CPU"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from prime_megatron.kernels import attention
-from prime_megatron.kernels.choice import choose_kernels
+from prime_megatron.kernels.choice import Kernels, choose_kernels
 from prime_megatron.kernels.elementwise import rms_norm, rotate, swiglu
 from prime_megatron.kernels.log_probs import token_log_probs
 from prime_megatron.kernels.selfcheck import check_kernels
@@ -50,6 +50,15 @@ def test_elementwise(dtype):
         check("triton", CUDA, dtype)
 
 
+@pytest.mark.skipif(find_spec("fla") is None, reason="needs fla-core")
+def test_flash_linear_attention():
+    """One shape of heads, the start-up check's, since the kernels are tuned anew for each."""
+    assert choose_kernels(KernelsConfig(), CUDA, torch.bfloat16).delta_rule == "fla"
+    assert len(check_kernels(Kernels(delta_rule="fla"), CUDA, torch.bfloat16)) == 1
+    for pack in cases.DELTA_PACKS.values():
+        cases.check_delta_rule("fla", *pack, CUDA, torch.bfloat16, key_heads=1, sizes=(128, 128))
+
+
 @cases.DTYPES
 def test_triton_step_scores(dtype):
     cases.check_step_scores("triton", CUDA, dtype)
@@ -62,7 +71,7 @@ def test_transformer_engine_step_scores():
 
 @cases.DTYPES
 def test_what_auto_chooses_passes_the_start_up_check(dtype):
-    lines = check_kernels(choose_kernels(KernelsConfig(), CUDA, dtype), CUDA, dtype)
+    lines = check_kernels(choose_kernels(KernelsConfig(delta_rule="torch"), CUDA, dtype), CUDA, dtype)
     assert len(lines) == (3 if dtype == torch.float32 else 4)
 
 

@@ -7,10 +7,11 @@ import sys
 import pytest
 import torch
 
+from prime_megatron.errors import RunError
 from prime_megatron.kernels import sizes
 from prime_megatron.kernels.choice import Kernels
-from prime_megatron.kernels.selfcheck import check_kernels
-from tests.kernels import cases, transformer_engine_sources
+from prime_megatron.kernels.selfcheck import DeltaHeads, check_kernels
+from tests.kernels import cases, fla_interpreted, transformer_engine_sources
 
 pytestmark = pytest.mark.kernels
 FUSED_HEADS = ["triton", "transformer_engine"]
@@ -53,6 +54,33 @@ def test_kernel(check, dtype):
 def test_the_start_up_check_passes(head):
     kernels = Kernels(log_probs=head, step_weights="triton", elementwise="triton")
     assert len(check_kernels(kernels, torch.device("cpu"), torch.float32)) == 3
+
+
+@pytest.fixture(scope="module")
+def fla(interpreter):
+    fla_interpreted.install()
+
+
+@pytest.mark.parametrize("pack", cases.DELTA_PACKS)
+def test_flash_linear_attention_equals_each_sequence_token_by_token(fla, pack):
+    cases.check_convolution("fla", *cases.DELTA_PACKS[pack])
+    cases.check_delta_rule("fla", *cases.DELTA_PACKS[pack], key_heads=1)
+
+
+def test_flash_linear_attention_passes_the_start_up_check_unless_a_state_leaks(fla, monkeypatch):
+    arguments = Kernels(delta_rule="fla"), torch.device("cpu"), torch.bfloat16, DeltaHeads(1, 1, 16, 16)
+    assert len(check_kernels(*arguments)) == 1
+    backend = sys.modules["prime_megatron.kernels.fla.delta_rule"]
+    scan = backend.scan
+
+    def leaking(q, k, v, log_decay, beta, sequences, initial, with_final):
+        if initial is None and not with_final:
+            sequences = sequences.build([len(q)], [(0, 0)], q.device)
+        return scan(q, k, v, log_decay, beta, sequences, initial, with_final)
+
+    monkeypatch.setattr(backend, "scan", leaking)
+    with pytest.raises(RunError, match=r"differs from its torch reference .* Set kernels.delta_rule=torch"):
+        check_kernels(*arguments)
 
 
 def test_every_kernel_compiles_for_hopper_without_spills(tmp_path):
