@@ -10,9 +10,6 @@ from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture
 from prime_megatron.models.overrides import overridden_config
 
-MAX_REPLAYED_EXPERTS = 256
-"""A replayed choice is one byte. With all 256 values in use, only two equal choices can stand for no choice."""
-
 
 def shape_of(role: Role, model_config: dict[str, Any]) -> Architecture:
     """Read a model's shape from its config.json, with the role's overrides."""
@@ -38,7 +35,7 @@ def check_shapes(config: Config, command: str, ranks: int, shapes: Mapping[str, 
                 )
     policy = shapes.get(POLICY)
     if policy and command in ("train", "doctor") and config.rollout.router_replay:
-        _check_replay(policy)
+        policy.check_replay()
     for role in roles:
         if role.head == "step" or role.name not in shapes:  # a step PRM has its own tokenizer, and reads in windows
             continue
@@ -49,12 +46,3 @@ def check_shapes(config: Config, command: str, ranks: int, shapes: Mapping[str, 
                 f"{role.name} reads the policy's tokens, but {role.path_key} has a vocabulary of {shape.vocab_size} "
                 f"and model.path one of {policy.vocab_size}"
             )
-
-
-def _check_replay(policy: Architecture) -> None:
-    most = MAX_REPLAYED_EXPERTS if policy.experts_per_token > 1 else MAX_REPLAYED_EXPERTS - 1
-    if policy.experts > most:
-        raise UserError(
-            f"the model has {policy.experts} experts, and router replay can record at most {most}; "
-            "set rollout.router_replay=false"
-        )

@@ -15,6 +15,8 @@ from prime_megatron.models.layer import Attention, DeltaNet, Experts, Layer, Rop
 from prime_megatron.models.rope import max_positions
 from prime_megatron.settings.parallel import ParallelConfig
 
+MAX_REPLAYED_EXPERTS = 256
+"""A replayed choice is one byte. With all 256 values in use, only two equal choices can stand for no choice."""
 _TIED = "tie_word_embeddings"
 
 
@@ -126,14 +128,6 @@ class Architecture:
         attentions = (layer.attention for layer in self.stack if isinstance(layer.attention, Attention))
         return list(dict.fromkeys(attention.window for attention in attentions))
 
-    @property
-    def rope_frequencies(self) -> tuple[float, ...]:
-        return self.ropes[0].frequencies
-
-    @property
-    def attention_scale(self) -> float:
-        return next(layer.attention.scale for layer in self.stack if isinstance(layer.attention, Attention))
-
     def stored_name(self, name: str) -> str:
         """Return what the model's published files call the tensor that a text-only model has under `name`."""
         vision = FAMILIES[self.family].vision
@@ -145,25 +139,26 @@ class Architecture:
     @property
     def context_length(self) -> int:
         """The longest sequence that the model was made for."""
-        windows = [getattr(layer.attention, "window", None) or self.max_positions for layer in self.stack]
-        return (
-            min(self.max_positions, *windows)
-            if self.family in ("mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
-            else self.max_positions
-        )
+        return self.max_positions
 
     def usable_length(self, limit: int | None) -> int:
         return min(self.context_length, limit or self.context_length)
 
     def check_length(self, tokens: int) -> None:
-        if tokens <= self.context_length:
-            return
-        limit = "max_position_embeddings" if self.context_length == self.max_positions else "sliding_window"
-        remedy = " (sliding windows are not supported)" if limit[0] == "s" else ", or see model.config_overrides"
-        raise UserError(
-            f"data.max_prompt_length + data.max_response_length is {tokens} tokens, beyond the model's {limit} of "
-            f"{self.context_length}; lower them{remedy}"
-        )
+        if tokens > self.context_length:
+            raise UserError(
+                f"data.max_prompt_length + data.max_response_length is {tokens} tokens, beyond the model's "
+                f"max_position_embeddings of {self.context_length}; lower them, or see model.config_overrides"
+            )
+
+    def check_replay(self) -> None:
+        """Refuse router replay for more experts than it can record."""
+        most = MAX_REPLAYED_EXPERTS if self.experts_per_token > 1 else MAX_REPLAYED_EXPERTS - 1
+        if self.experts > most:
+            raise UserError(
+                f"the model has {self.experts} experts, and router replay can record at most {most}; "
+                "set rollout.router_replay=false"
+            )
 
     def _split_sizes(self) -> dict[str, int]:
         """Return what tensor parallelism must divide, besides the KV heads, by how a message names it."""

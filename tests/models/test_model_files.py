@@ -44,19 +44,20 @@ def test_a_layout_that_does_not_divide_lists_those_that_do(tensor, pipeline):
 
 
 @pytest.mark.parametrize(
-    ("change", "in_force"),
+    ("change", "layers_with_one"),
     [
-        ({"model_type": "mistral", "sliding_window": 1024}, True),
-        ({"model_type": "mistral", "sliding_window": None}, False),
-        ({"model_type": "qwen2", "sliding_window": 1024, "use_sliding_window": False}, False),
-        ({"model_type": "qwen2", "sliding_window": 1024, "use_sliding_window": True, "max_window_layers": 3}, True),
+        ({"model_type": "mistral", "sliding_window": 1024}, 30),
+        ({"model_type": "mistral", "sliding_window": None}, 0),
+        ({"model_type": "qwen2", "sliding_window": 1024, "use_sliding_window": False}, 0),
+        ({"model_type": "qwen2", "sliding_window": 1024, "use_sliding_window": True, "max_window_layers": 3}, 27),
     ],
 )
-def test_a_sliding_window_is_refused_only_where_it_would_matter(change, in_force):
+def test_a_sliding_window_does_not_limit_the_length(change, layers_with_one):
     architecture = Architecture.from_config(SMOL | change)
-    architecture.check_length(1024)
-    assert architecture.context_length == (1024 if in_force else 8192)
-    with pytest.raises(UserError, match="sliding_window" if in_force else "max_position_embeddings"):
+    windows = [layer.attention.window for layer in architecture.stack]
+    assert windows == [None] * (30 - layers_with_one) + [1024] * layers_with_one
+    architecture.check_length(8192)
+    with pytest.raises(UserError, match="max_position_embeddings"):
         architecture.check_length(architecture.context_length + 1)
 
 

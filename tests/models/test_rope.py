@@ -8,8 +8,8 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from prime_megatron.errors import UserError
 from prime_megatron.models.architecture import Architecture
-from prime_megatron.models.overrides import overridden_config
-from prime_megatron.models.rope import read_rope, vllm_overrides
+from prime_megatron.models.overrides import overridden_config, vllm_overrides
+from prime_megatron.models.rope import read_rope
 from tests.rope_cases import BASE, BOTH, LLAMA3, TRANSFORMERS, VLLM, YARN
 
 
@@ -23,8 +23,8 @@ def test_it_rotates_as_transformers_does(name):
 
 
 def test_r1s_attn_factor_takes_yarns_scale_back():
-    assert Architecture.from_config(BASE | {"rope_scaling": YARN}).attention_scale == pytest.approx(1.29648 / 8, 1e-5)
-    assert Architecture.from_config(BASE | VLLM["attn_factor"]).attention_scale == pytest.approx(1 / 8)
+    for change, expected in (({"rope_scaling": YARN}, 1.29648 / 8), (VLLM["attn_factor"], 1 / 8)):
+        assert Architecture.from_config(BASE | change).stack[0].attention.scale == pytest.approx(expected, 1e-5)
 
 
 @pytest.mark.parametrize(
