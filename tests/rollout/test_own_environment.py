@@ -84,6 +84,7 @@ class Connected:
         return "ok"
 
     async def grade(self):
+        self.loop.call_later(0.05, (HERE / "between-turns").touch)
         return self.loop is asyncio.get_running_loop()
 
     async def close(self):
@@ -245,6 +246,7 @@ def test_async_methods_share_one_loop_even_after_a_time_out(tmp_path):
     with start(tmp_path, "Connected", environment_timeout_seconds=1) as environment:
         episode = environment.open(PROMPT, 0)
         assert episode.grade(["0", "0"]).acc == 1
+        wait_until((tmp_path / "between-turns").exists)
         with pytest.raises(EnvironmentFailure, match="took longer"):
             episode.step(["0", "0", "600"], False)
     assert json.loads((tmp_path / "log").read_text()) == [True] * 4

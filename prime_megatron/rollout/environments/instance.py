@@ -7,7 +7,7 @@ import random
 import signal
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
@@ -65,11 +65,24 @@ class Instance:
             numpy.random.seed(seed % 2**32)
         while True:
             with self._interruptible():
+                if self._runner:  # the loop runs between turns too, or a server's pings would go unanswered
+                    self._result_of(self._next_request())
                 text = self._connection.recv()
             answer = self._answer(text, arguments)
             with self._interruptible():
                 sys.stdout.flush()
                 self._connection.send(answer)
+
+    async def _next_request(self) -> None:
+        """Wait in the event loop until there is a request to read."""
+        import asyncio
+
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._connection, arrived.set)
+        try:
+            await arrived.wait()
+        finally:
+            loop.remove_reader(self._connection)
 
     def _answer(self, text: str | None, arguments: Mapping[str, Any]) -> tuple[Any, str | None]:
         """Return a request's result, or else the traceback of its failure."""
@@ -91,9 +104,8 @@ class Instance:
         import asyncio
 
         self._runner = self._runner or asyncio.Runner()
-        awaitable: Awaitable[Any] = returned
         loop = self._runner.get_loop()
-        task = asyncio.ensure_future(awaitable, loop=loop)
+        task = asyncio.ensure_future(returned, loop=loop)
         try:
             return loop.run_until_complete(task)
         finally:

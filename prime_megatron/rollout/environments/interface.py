@@ -24,9 +24,6 @@ class TurnResult(NamedTuple):
     """The turn's reward, if the environment gave one."""
 
 
-StepResult = TurnResult
-
-
 class Episode(Protocol):
     """One response's dealings with the environment."""
 
