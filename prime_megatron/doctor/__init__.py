@@ -42,7 +42,8 @@ def doctor(config: Config | None, heartbeat: Heartbeat) -> None:
         examination.connect()
 
     kernels, layout = (config.usable_kernels, config.parallel) if config else (KernelsConfig(), ParallelConfig())
-    fused = FusedPaths(kernels, layout, device, dtype, with_experts=not config or tasks.has_experts(config))
+    with_experts, with_delta_net = (tasks.has_experts(config), tasks.has_delta_net(config)) if config else (True, False)
+    fused = FusedPaths(kernels, layout, device, dtype, with_experts, with_delta_net)
     fused.examine(examination)
     check_together("attention backend", lambda: sizing.attention(config, fused.runtime()))
     if config:
