@@ -25,20 +25,27 @@ from tests.backend.test_parity import (
 from tests.ranks import on_ranks
 from tests.tiny import save_tiny
 
-NAMES = ("llama", "qwen3", "biases", "qwen3_moe")
+KINDS = {name: MODELS[name] for name in ("llama", "qwen3", "biases", "qwen3_moe")}
+KINDS |= {family: {"family": family} for family in ("gemma3", "qwen3_5", "qwen3_5_moe_text")}
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for name in NAMES:
-        save_tiny(folder / name, **MODELS[name])
+    for name, options in KINDS.items():
+        save_tiny(folder / name, **options)
     return folder
 
 
+def load(folder):
+    """Load a model as the class that its files name, which for a vision checkpoint includes the tower."""
+    return getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0]).from_pretrained(
+        folder
+    )
+
+
 def with_peft(folder, exported):
-    base = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    return peft.PeftModel.from_pretrained(base, exported / "adapter", is_trainable=True)
+    return peft.PeftModel.from_pretrained(load(folder), exported / "adapter", is_trainable=True)
 
 
 def check_lora(folder, runtime):
@@ -65,7 +72,8 @@ def check_lora(folder, runtime):
         outputs = learner.backward(sequences, Budget(16), wanted, lambda out, pack: (out * weights[pack.slots]).sum())
         torch.testing.assert_close(outputs, expected.detach(), atol=1e-4, rtol=0)
         for name, gradient in gradients(learner).items():
-            theirs = hf.get_parameter(f"base_model.model.{name.removesuffix('weight')}default.weight")
+            inner = name.replace("model.", "model.language_model.", 1) if base.architecture.has_vision else name
+            theirs = hf.get_parameter(f"base_model.model.{inner.removesuffix('weight')}default.weight")
             assert_near(gradient, theirs.grad, 5e-4, name)
         norm = torch.nn.utils.clip_grad_norm_(hf.parameters(), OPTIMIZER.grad_clip)
         assert learner.step(0.0, OPTIMIZER.lr) == pytest.approx(norm.item(), rel=1e-4)
@@ -75,12 +83,12 @@ def check_lora(folder, runtime):
     learner.model.export(exported)
     expected = plain_outputs(hf, sequences, responses).detach()
     assert (expected - before).abs().max() > 0.05
-    for loaded in (with_peft(folder, exported), transformers.AutoModelForCausalLM.from_pretrained(exported)):
+    for loaded in (with_peft(folder, exported), load(exported)):
         torch.testing.assert_close(plain_outputs(loaded, sequences, responses).detach(), expected, atol=2e-4, rtol=0)
     runtime.mesh.barrier()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in KINDS if name != "qwen3_5_moe_text"])
 def test_one_rank(models, name):
     check_lora(models / name, runtime_for(recompute=name == "qwen3"))
 
@@ -93,6 +101,8 @@ def two_ranks(models):
     check_lora(models / "llama", runtime_for(pipeline=2, recompute=True))  # tied
     check_lora(models / "qwen3", runtime_for(context=2))
     check_lora(models / "qwen3_moe", runtime_for(expert=2))
+    check_lora(models / "qwen3_5", runtime_for(tensor=2, recompute=True))
+    check_lora(models / "qwen3_5_moe_text", runtime_for(pipeline=2))
 
 
 @pytest.mark.slow

@@ -55,14 +55,16 @@ def test_a_small_update_reaches_the_engine_and_the_export(tmp_path):
 
 
 def two_ranks(folder):
-    check_merging(Path(folder), tensor=2)
-    check_merging(Path(folder), pipeline=2)
+    check_merging(Path(folder) / "model", tensor=2)
+    check_merging(Path(folder) / "model", pipeline=2)
+    check_merging(Path(folder) / "sections", tensor=2)
 
 
 @pytest.mark.slow
 def test_every_layout_merges_to_the_same_bits(tmp_path):
     save_tiny(tmp_path / "model", **SIZES)
-    on_ranks(2, two_ranks, tmp_path / "model")
+    save_tiny(tmp_path / "sections", family="qwen3_5_text", **SIZES)  # a rank's rows of q and of qkv lie apart
+    on_ranks(2, two_ranks, tmp_path)
 
 
 def test_a_resumed_run_and_its_checkpoint_merge_to_the_same_bits(tmp_path):

@@ -34,20 +34,21 @@ def folder(tmp_path_factory):
     return folder
 
 
-def check_replay(folder, runtime):
+def check_replay(folder, runtime, experts=EXPERTS):
     # Packs of one length, where another pack's choices could not fail on their shape.
     sequences, responses = some_rows(lengths=((9, 9, 9, 9),))
     generator = torch.Generator().manual_seed(0)
-    choices = torch.rand(4, 8, LAYERS, 5, generator=generator).topk(CHOSEN).indices  # experts 5 to 7 get none
+    choices = torch.rand(4, 8, LAYERS, 5, generator=generator).topk(CHOSEN).indices  # experts 4 to 6 get none
+    choices[choices == 4] = experts - 1
     choices[1, 3:] = -1  # the engine has not told
-    hf, rows, load = transformers.AutoModelForCausalLM.from_pretrained(folder), [], torch.zeros(LAYERS, EXPERTS)
+    hf, rows, load = transformers.AutoModelForCausalLM.from_pretrained(folder), [], torch.zeros(LAYERS, experts)
     hf.register_forward_pre_hook(lambda *_: rows.append(choices[len(rows)]))
 
     def force(layer, _module, _inputs, output):
         logits, _, own = output
         given = rows[-1][:, layer]
         chosen = torch.cat([own[:-8], given.where(given >= 0, own[-8:])])
-        load[layer] += chosen[-8:].flatten().bincount(minlength=EXPERTS)
+        load[layer] += chosen[-8:].flatten().bincount(minlength=experts)
         return logits, logits.gather(1, chosen).softmax(1), chosen
 
     for number, layer in enumerate(hf.model.layers):
@@ -73,7 +74,17 @@ def test_one_rank(folder, recompute):
     check_replay(folder, runtime_for(recompute=recompute))
 
 
+def check_256_experts(folder, runtime):
+    """The last one's byte is 0, which is also what a token without a choice has."""
+    if runtime.mesh.rank == 0:
+        sizes = {"num_hidden_layers": LAYERS, "num_experts": 256, "moe_intermediate_size": 8}
+        save_tiny(folder, family="qwen3_5_moe_text", **sizes)
+    runtime.mesh.barrier()
+    check_replay(folder, runtime, 256)
+
+
 def two_ranks(folder):
+    check_256_experts(Path(folder).with_name("256_experts"), runtime_for(expert=2))
     for layout in ({"pipeline": 2}, {"tensor": 2}, {"tensor": 2, "expert": 2}, {"context": 2}, {"expert": 2}):
         check_replay(Path(folder), runtime_for(recompute=True, **layout))
     # With two packs in flight, experts that are recomputed on their own must find their own pack's routing.
