@@ -34,14 +34,14 @@ def folder(tmp_path_factory):
     return folder
 
 
-def check_replay(folder, runtime, experts=EXPERTS):
+def check_replay(folder, runtime, layers=LAYERS, experts=EXPERTS):
     # Packs of one length, where another pack's choices could not fail on their shape.
     sequences, responses = some_rows(lengths=((9, 9, 9, 9),))
     generator = torch.Generator().manual_seed(0)
-    choices = torch.rand(4, 8, LAYERS, 5, generator=generator).topk(CHOSEN).indices  # experts 4 to 6 get none
+    choices = torch.rand(4, 8, layers, 5, generator=generator).topk(CHOSEN).indices  # experts 4 to 6 get none
     choices[choices == 4] = experts - 1
     choices[1, 3:] = -1  # the engine has not told
-    hf, rows, load = transformers.AutoModelForCausalLM.from_pretrained(folder), [], torch.zeros(LAYERS, experts)
+    hf, rows, load = transformers.AutoModelForCausalLM.from_pretrained(folder), [], torch.zeros(layers, experts)
     hf.register_forward_pre_hook(lambda *_: rows.append(choices[len(rows)]))
 
     def force(layer, _module, _inputs, output):
@@ -77,10 +77,10 @@ def test_one_rank(folder, recompute):
 def check_256_experts(folder, runtime):
     """The last one's byte is 0, which is also what a token without a choice has."""
     if runtime.mesh.rank == 0:
-        sizes = {"num_hidden_layers": LAYERS, "num_experts": 256, "moe_intermediate_size": 8}
+        sizes = {"num_hidden_layers": 1, "full_attention_interval": 1, "num_experts": 256, "moe_intermediate_size": 8}
         save_tiny(folder, family="qwen3_5_moe_text", **sizes)
     runtime.mesh.barrier()
-    check_replay(folder, runtime, 256)
+    check_replay(folder, runtime, 1, 256)
 
 
 def two_ranks(folder):
