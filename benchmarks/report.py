@@ -1,4 +1,4 @@
-"""Size, writing time and opening time of the report of a 10,000-step run with 20,000-token samples.
+"""Size of the report of a 10,000-step run with 20,000-token samples, and the CPU time to write it and to open it.
 
 Run `python -m benchmarks.report` in a clone, with chromium on PATH.
 """
@@ -11,8 +11,6 @@ from prime_megatron.runs.report import write_report
 from tests.runs.browser import CHROMIUM, Browser
 from tests.runs.folders import write_long_run
 
-TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
-
 
 def main() -> None:
     if not CHROMIUM:
@@ -20,16 +18,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         run = write_long_run(Path(scratch) / "run", responses=16, saves=1000)
         page = run / "report.html"
-        start, cpu_start = time.perf_counter(), time.process_time()
+        start = time.process_time()
         write_report([run], page)
-        seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
-        print(f"{page.stat().st_size / 1e6:.1f} MB, written in {seconds:.1f} s ({cpu_seconds:.1f} s of CPU)")
+        print(f"{page.stat().st_size / 1e6:.1f} MB, written in {time.process_time() - start:.1f} s of CPU")
         browser = Browser(Path(scratch) / "profile")
         try:
-            start = time.perf_counter()
+            browser.evaluate("new Promise(done => setTimeout(done, 5000))")  # until its own start-up is over
+            start = browser.cpu_seconds()
             browser.open(page)
-            browser.evaluate(TWO_FRAMES)
-            print(f"opened and drawn in {time.perf_counter() - start:.1f} s")
+            browser.settle()
+            print(f"opened and drawn in {browser.cpu_seconds() - start:.1f} s of CPU, over all of Chromium's processes")
         finally:
             browser.close()
 

@@ -23,10 +23,11 @@ _MAX_PANELS = 24
 
 def main(arguments: Namespace) -> None:
     outs = {out: _format_of(out) for out in arguments.out}
-    scores = [folder for folder in map(find_scores, arguments.run_dirs) if folder]
+    found = list(map(find_scores, arguments.run_dirs))
+    scores = [folder for folders in found for folder in folders]
     if not scores:
         _report_runs(arguments, outs)
-    elif len(scores) < len(arguments.run_dirs):
+    elif not all(found):
         raise UserError(f"{scores[0]} holds the results of `score`, which cannot share a report with training runs.")
     elif arguments.metric or arguments.x or arguments.baseline or arguments.label:
         raise UserError("--metric, --x, --baseline and --label are for training runs, and these are `score`'s results.")

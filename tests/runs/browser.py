@@ -8,6 +8,8 @@ import shutil
 import subprocess
 from contextlib import contextmanager
 
+import psutil
+
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 FLAGS = [
     "--headless",
@@ -151,6 +153,11 @@ class Browser:
 
     def screenshot(self, path):
         path.write_bytes(base64.b64decode(self.call("Page.captureScreenshot")["data"]))
+
+    def cpu_seconds(self):
+        """The CPU time of all of Chromium's processes so far, with those that have ended."""
+        root = psutil.Process(self._process.pid)
+        return sum(sum(process.cpu_times()[:4]) for process in [root, *root.children(recursive=True)])
 
     def close(self):
         self._process.terminate()

@@ -76,6 +76,13 @@ def test_arms_are_compared_at_equal_cost(sweep, report, axis, place):
     ]
 
 
+def test_a_comparison_between_two_evaluations_says_so(sweep, report):
+    for seed in range(3):
+        write_seed(sweep / f"short-seed{seed}", seed, [0.0, 0.1 + seed / 20], 5, lr="short")
+    lines = report(sweep, "--x", "responses", "--baseline", "short", "-o", "a.csv")
+    assert any(line.startswith("low against short, at 5 responses (interpolated): -7.5 points") for line in lines)
+
+
 def test_the_csv_has_each_step_on_every_axis(sweep, report):
     report(sweep, "--metric", "val/acc", "--metric", "actor/entropy", "-o", "out/a.csv")
     rows = read_csv("out/a.csv")
@@ -89,7 +96,7 @@ def test_a_seed_that_stops_or_diverges_drops_out_with_a_note(sweep, report):
     write_seed(sweep / "low-seed3", 3, [0.0, None, 1e308], lr="low")
     lines = report(sweep, "-o", "a.csv", "-o", "a.svg")
     assert "high 3 of 4 2 80.0% 55.2% to 104.8%" in lines
-    assert any(line.startswith("Note: high-seed3 ends at step 1, with a val/acc of 10.0%.") for line in lines)
+    assert any(line.startswith("Note: high-seed3 has no val/acc after step 1, where it was 10.0%.") for line in lines)
     assert "Note: low-seed3 has a val/acc that is not finite at 2 steps." in lines
     assert [(row["seeds"], row["mean"]) for row in read_csv("a.csv")[:3]] == [("4", "0"), ("4", "0.325"), ("3", "0.8")]
     assert "high (4 seeds; dashed: as few as 3)" in svg_texts("a.svg")
@@ -215,6 +222,9 @@ def test_best_of_n_is_a_table_a_figure_and_a_csv(tmp_path, report):
     )
     assert [row["mean"] for row in read_csv("a.csv") if row["rule"] == "best_by_minimum"] == ["0.125", "0.25", "0.5"]
     assert {"Solutions per problem, N", "majority vote", "sums (20 problems)"} <= set(svg_texts("a.svg"))
+    write_scores(tmp_path / "run/eval/1/score")
+    report("run", "-o", "a.csv")
+    assert {row["source"] for row in read_csv("a.csv")} == {"eval/1: sums", "score: sums"}
     assert "are for training runs" in report("run/score", "--x", "tokens", status=2)[0]
     assert "cannot share" in report("run", write_seed(tmp_path / "other", 0, [0.5]), status=2)[0]
 

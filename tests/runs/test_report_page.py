@@ -2,7 +2,6 @@
 
 import base64
 import csv
-import json
 import re
 import zlib
 from xml.etree import ElementTree
@@ -18,7 +17,7 @@ from prime_megatron.runs.samples import (
     SampledReply,
     SampledResponse,
     SampledStep,
-    sample_files,
+    SampledTurnReward,
     save_samples,
 )
 from tests.runs.folders import HOSTILE, small_group, write_run, write_seed
@@ -202,13 +201,23 @@ def test_each_score_on_a_card_says_whose_it_is(show, tmp_path):
 
 def test_a_turns_reward_follows_its_turn(show, tmp_path):
     replies = [SampledReply(0, "wall"), SampledReply(1, "door")]
-    response = SampledResponse(["up", "left", "out"], 1, 1, False, [1.0] * 3, replies=replies)
+    rewards = [SampledTurnReward(0, -0.1), SampledTurnReward(2, 1)]
+    response = SampledResponse(["up", "left", "out"], 1, 1, False, [1.0] * 3, replies=replies, turn_rewards=rewards)
     save_samples(run := write_run(tmp_path / "run", []), 1, [SampledGroup("?", "maze", "1", [response])])
-    group = json.loads(sample_files(run)[1].read_text())
-    group["responses"][0]["turn_rewards"] = [{"end": 0, "reward": -0.1}, {"end": 2, "reward": 1}]
-    sample_files(run)[1].write_text(json.dumps(group))
     rows = show(run).each(".response :is(.tokens, .turn-reward, .reply)", "node.innerText.split('\\n').at(-1)")
     assert rows == ["up", "Reward for turn 1: -0.1", "wall", "left", "door", "out", "Reward for turn 3: +1"]
+
+
+@pytest.mark.parametrize(
+    ("environment", "verdict", "label"),
+    [("maze.py:Maze", "✗ wrong", "1 (0 of 1 right)"), ("null", "no ground truth", "1")],
+)
+def test_an_environments_grade_needs_no_ground_truth(show, tmp_path, environment, verdict, label):
+    run = write_run(tmp_path / "run", [])
+    (run / "config.yaml").write_text(f"rollout:\n  environment: {environment}")
+    save_samples(run, 1, [SampledGroup("?", "maze", "", [SampledResponse(["up"], 0, 0, False, [0.0])])])
+    page = show(run)
+    assert (page.each(".response b"), page.each('[name="Group"] option')) == ([verdict], [label])
 
 
 def test_the_page_of_scores_has_the_curve_over_n(show, tmp_path):

@@ -88,17 +88,18 @@ function curvesSection(runs, view) {
 }
 
 function timeSection(runs) {
-  const cards = runs.map((run) => {
-    const total = (metric) => (run.curves[metric]?.mean ?? 0) * (run.curves[metric]?.count ?? 0);
+  const cards = seriesOf(runs, { eachSeed: false }).map((arm) => {
+    const summed = (read) => arm.members.reduce((sum, run) => sum + read(run), 0);
+    const total = (metric) => summed((run) => (run.curves[metric]?.mean ?? 0) * (run.curves[metric]?.count ?? 0));
     const parts = Object.entries(PHASES).map(([metric, [name, colour]]) => ({ name, colour, seconds: total(metric) }));
     const sum = () => parts.reduce((seconds, part) => seconds + part.seconds, 0);
     if (!sum()) return null;
     parts.push({ name: "other", colour: "#98a2b3", seconds: total("time/step") + total("time/eval") - sum() });
     const shown = parts.filter((part) => part.seconds > sum() * 1e-4);
     const whole = shown.reduce((seconds, part) => seconds + part.seconds, 0);
-    const perStep = (seconds) => `${number(seconds / Math.max(1, run.step))} s`;
+    const perStep = (seconds) => `${number(seconds / Math.max(1, summed((run) => run.step)))} s`;
     return el("div.card",
-      el("div", runPrefix(run), el("b", perStep(whole)), " a step on average"),
+      el("div", runPrefix(arm), el("b", perStep(whole)), " a step on average"),
       el("div.phases", shown.map((part) => styled(el("div"), { flex: part.seconds / whole, background: part.colour }))),
       el("div.row", shown.map((part) => el("span",
         swatch(part.colour), `${part.name} `, el("span.muted", `${perStep(part.seconds)}, ${percent(part.seconds / whole)}`)))));

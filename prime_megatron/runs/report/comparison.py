@@ -65,6 +65,8 @@ class Comparison:
             return ": not comparable, since one ends before the other begins."
         first, second = (curve.values_at(step or 0) for curve, step in zip(pair, steps, strict=True))
         place = f"step {_amount(cost)}" if self.axis == "steps" else f"{_amount(cost)} {self.axis}"
+        if any(step not in curve.steps for curve, step in zip(pair, steps, strict=True)):
+            place += " (interpolated)"
         unit = " points" if IS_SHARE.search(self.metric) else ""
         opening = f", at {place}: {format_change(self.metric, fmean(first) - fmean(second))}{unit}"
         if min(len(first), len(second)) < 2:

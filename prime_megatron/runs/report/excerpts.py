@@ -86,7 +86,7 @@ def _fit(path: Path, budget_bytes: int) -> tuple[dict[str, Any], int] | None:
 def _cut_group(group: dict[str, Any], limits: _Limits) -> dict[str, Any]:
     """Shorten a group to the limits. Its responses go best first, and always include the best and the worst."""
     ranked = sorted(group["responses"], key=_merit, reverse=True)
-    graded = [response["acc"] for response in ranked if response["acc"] is not None and group["ground_truth"] != ""]
+    graded = [response["acc"] for response in ranked if response["acc"] is not None]
     return {
         **{key: shorten(str(group[key]), limits.characters) for key in ("prompt", "data_source", "ground_truth")},
         "responses": [_cut_response(response, limits.tokens) for response in _spread(ranked, limits.responses)],

@@ -4,6 +4,7 @@ import io
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import matplotlib.style
@@ -65,8 +66,8 @@ def draw(panels: Sequence[Panel], columns: int, caption: str, file_format: str, 
         handles: dict[str, Line2D] = {}
         for place, panel in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, place)
-            for line in panel.lines:
-                handles.setdefault(line.label, _draw_line(axes, line, names.index(line.name), panel.is_share))
+            for line in _side_by_side(panel.lines) if panel.is_doubling else panel.lines:
+                handles.setdefault(line.label, _draw_line(axes, line, names.index(line.name), panel))
             _label_axes(axes, panel, written)
         labels = list(map(written, handles))
         # The legend hangs below the panels, where it covers no curve however many arms there are.
@@ -79,15 +80,23 @@ def draw(panels: Sequence[Panel], columns: int, caption: str, file_format: str, 
     return file.getvalue()
 
 
-def _draw_line(axes: Axes, line: Line, index: int, is_share: bool) -> Line2D:
-    """Draw a line and its band, and return its sample for the legend."""
-    scale, colour = 100 if is_share else 1, _COLOURS[index % len(_COLOURS)]
+def _side_by_side(lines: Sequence[Line]) -> list[Line]:
+    """Shift the lines a little along a doubling axis, so that their error bars do not cover each other."""
+    factors = [2 ** (0.04 * (index - (len(lines) - 1) / 2)) for index in range(len(lines))]
+    return [
+        replace(line, places=[at * factor for at in line.places]) for line, factor in zip(lines, factors, strict=True)
+    ]
+
+
+def _draw_line(axes: Axes, line: Line, index: int, panel: Panel) -> Line2D:
+    """Draw a line and its band or error bars, and return its sample for the legend."""
+    scale, colour = 100 if panel.is_share else 1, _COLOURS[index % len(_COLOURS)]
     values, lows, highs = (
         [scale * getattr(each, name) for each in line.estimates] for name in ("value", "low", "high")
     )
     marker = _MARKERS[index % len(_MARKERS)]
-    if len(values) == 1:
-        axes.vlines(line.places, lows, highs, color=colour, linewidth=1)
+    if len(values) == 1 or panel.is_doubling:
+        axes.vlines(line.places, lows, highs, color=colour, linewidth=0.7, alpha=0.6)
     else:
         axes.fill_between(line.places, lows, highs, color=colour, alpha=0.15, linewidth=0)
     segments = range(len(values) - 1)
@@ -107,6 +116,7 @@ def _label_axes(axes: Axes, panel: Panel, written: Callable[[str], str]) -> None
         places = sorted({place for line in panel.lines for place in line.places})
         axes.set_xscale("log", base=2)
         axes.set_xticks(places, [f"{place:g}" for place in places])
+        axes.set_xlim(places[0] / 1.25, places[-1] * 1.25)
         axes.xaxis.set_minor_locator(NullLocator())
     else:
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,7 +61,7 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
         for path in paths:
             if not path.is_dir():
                 raise UserError(f"{path} is not a folder. `report` takes runs' folders, or a parent folder of runs.")
-            folders = list(_search(path, MAX_DEPTH))
+            folders = list(search(path, is_run))
             if not folders and not (path / _CONFIG_FILE).exists():  # a run that has only just begun has nothing else
                 raise UserError(
                     f"{path} is not a run's folder: no {METRICS_FILE} is in it, or up to {MAX_DEPTH} levels below it."
@@ -84,13 +84,18 @@ def read_text(path: Path, limit: int) -> str:
     return shorten(path.read_text(encoding="utf-8", errors="replace"), limit) if path.is_file() else ""
 
 
-def _search(folder: Path, depth: int) -> Iterator[Path]:
-    if (folder / METRICS_FILE).exists() or (folder / OUTCOME_FILE).exists():
+def is_run(folder: Path) -> bool:
+    return (folder / METRICS_FILE).exists() or (folder / OUTCOME_FILE).exists()
+
+
+def search(folder: Path, is_wanted: Callable[[Path], bool], depth: int = MAX_DEPTH) -> Iterator[Path]:
+    """Yield the folder if it is wanted, and otherwise the wanted ones below it. Hidden folders are passed over."""
+    if is_wanted(folder):
         yield folder
     elif depth:
         children = [child for child in folder.iterdir() if child.is_dir() and not child.name.startswith(".")]
         for child in sorted(children, key=_natural_order):
-            yield from _search(child, depth - 1)
+            yield from search(child, is_wanted, depth - 1)
 
 
 def _natural_order(path: Path) -> str:
@@ -107,7 +112,7 @@ def _settings(config: str) -> dict[str, str]:
     """Read a config by dotted key, without the schema, which a run of another version need not fit."""
     try:
         # Aliases are refused: a resolved config has none, and they can expand without bound.
-        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(config, yaml.SafeLoader)):
+        if "*" in config and any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(config, yaml.SafeLoader)):
             return {}
         values = yaml.safe_load(config)
         settings = by_dotted_key(values) if isinstance(values, dict) else ()

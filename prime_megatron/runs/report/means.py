@@ -49,7 +49,8 @@ class ArmCurve:
     def __init__(self, arm: Arm, metric: str, seeds: Sequence[SeedCurve]) -> None:
         self.arm, self.metric, self.seeds = arm, metric, seeds
         longest = max(seeds, key=lambda seed: (seed.steps[-1], len(seed.steps)))
-        self.points = [self.at_step(step) for step in longest.steps]
+        self.steps = longest.steps
+        self.points = [self.at_step(step) for step in self.steps]
 
     def has(self, axis: str) -> bool:
         """Tell whether the runs count this cost. `sft` and `train-prm` sample no responses."""
@@ -82,10 +83,10 @@ class ArmCurve:
                 yield f"{run.name} has no {self.metric}, and is left out."
         for seed in self.seeds:
             yield from seed.notes
-            if seed.steps[-1] < self.points[-1].costs["steps"]:
+            if seed.steps[-1] < self.steps[-1]:
                 last = format_value(self.metric, seed.values[-1])
                 yield (
-                    f"{seed.run.name} ends at step {seed.steps[-1]:,}, with a {self.metric} of {last}. "
+                    f"{seed.run.name} has no {self.metric} after step {seed.steps[-1]:,}, where it was {last}. "
                     f"Later means of {self.arm.name} are without it, which flatters the arm if that seed failed."
                 )
 

@@ -96,9 +96,12 @@ function drawPlot(chart, frame) {
   for (const { name, value } of chart.baselines) {
     plot.append(flat("baseline", value), svg("text", { x: frame.right, y: y(value) - 4, "text-anchor": "end" }, `${name} ${percent(value)}`));
   }
-  for (const line of lines) {
+  for (const [order, line] of lines.entries()) {
     const stroke = line.colour, [low, high] = bandOf(chart, line);
-    if (low) {
+    if (low && (chart.doubling || line.x.length === 1)) {  // error bars, side by side
+      const across = (at) => x(at) + 1.6 * (order - (lines.length - 1) / 2);
+      plot.append(...line.x.map((at, index) => svg("line", { class: "bar", x1: across(at), x2: across(at), y1: y(low[index]), y2: y(high[index]), stroke })));
+    } else if (low) {
       const outline = [...points(line.x, high), ...points(line.x, low).reverse()];
       plot.append(svg("polygon", { class: "band", points: outline.join(" "), fill: stroke, stroke }));
     } else if (line.smoothing) {

@@ -142,19 +142,27 @@ function responseCard(response, credit, scale, graded) {
   return card;
 }
 
+// The built-in verifiers need a ground truth. A reward function or an environment may grade without one.
+function isGraded(run, group) {
+  return group.ground_truth !== "" || group.right_count > 0
+    || ["reward.function", "rollout.environment"].some((key) => (run.settings[key] ?? "null") !== "null");
+}
+
 // For the pickers: "3 of 4 right". It counts whole groups, also where the page shows only some of their responses.
-function rightCount(groups) {
-  const total = (key) => groups.reduce((sum, group) => sum + group[key], 0);
+function rightCount(run, groups) {
+  const total = (key) => groups.filter((group) => isGraded(run, group)).reduce((sum, group) => sum + group[key], 0);
   return total("graded_count") ? `${total("right_count")} of ${total("graded_count")} right` : null;
 }
 
 // A step's few saved groups are not its result, so the label names them.
-function stepLabel({ step, groups }) {
-  return rightCount(groups) ? `${step} (${count(groups.length, "saved group")}: ${rightCount(groups)})` : step;
+function stepLabel(run, { step, groups }) {
+  const right = rightCount(run, groups);
+  return right ? `${step} (${count(groups.length, "saved group")}: ${right})` : step;
 }
 
-function groupLabel(group, index) {
-  return rightCount([group]) ? `${index + 1} (${rightCount([group])})` : index + 1;
+function groupLabel(run, group, index) {
+  const right = rightCount(run, [group]);
+  return right ? `${index + 1} (${right})` : index + 1;
 }
 
 function samplesSection(allRuns, view) {
@@ -190,8 +198,8 @@ function samplesSection(allRuns, view) {
     holder.replaceChildren(el("div",
       el("div.row",
         !run.alone && picker("Run", runs.map((one) => one.name), runs.indexOf(run), (index) => ({ sample: { ...choice, run: runs[index].name } })),
-        picker("Step", run.samples.map(stepLabel), stepIndex, (index) => ({ sample: { ...choice, step: run.samples[index].step } })),
-        picker("Group", sample.groups.map(groupLabel), groupIndex, (index) => ({ sample: { ...choice, group: index } })),
+        picker("Step", run.samples.map((one) => stepLabel(run, one)), stepIndex, (index) => ({ sample: { ...choice, step: run.samples[index].step } })),
+        picker("Group", sample.groups.map((one, index) => groupLabel(run, one, index)), groupIndex, (index) => ({ sample: { ...choice, group: index } })),
         picker("Colour by", credits, credits.indexOf(credit), (index) => ({ credit: credits[index] })),
         el("span.push.legend", `${signed(-scale)} or less`,
           styled(el("span.scale"), { background: `linear-gradient(to right, ${gradient})` }), `${signed(scale)} or more`)),
@@ -202,7 +210,7 @@ function samplesSection(allRuns, view) {
         el("div.row", el("b", "Prompt"), el("span.muted", group.data_source)),
         el("pre.prompt", group.prompt),
         group.ground_truth !== "" && el("pre.prompt", el("span.muted", "Ground truth: "), group.ground_truth)),
-      group.responses.map((response) => responseCard(response, credit, scale, group.ground_truth !== ""))));
+      group.responses.map((response) => responseCard(response, credit, scale, isGraded(run, group)))));
   }
   draw();
   return [holder];

@@ -10,7 +10,7 @@ function explanations(chart) {
   const { lines, marks } = chart;
   const smoothing = lines.find((line) => line.smoothing)?.smoothing;
   return [...new Set([
-    ...lines.map((line) => line.low && `Band: ${line.band}.`),
+    ...lines.map((line) => line.low && `${chart.doubling ? "Bars" : "Band"}: ${line.band}.`),
     lines.some((line) => line.x.some((_, index) => lacksSeeds(line, index))) && "A dashed curve lacks some of its seeds.",
     smoothing && `Smoothed with a weight of ${number(smoothing)}.`,
     ...marks.map(({ kind }) => MARK_MEANINGS[kind]),

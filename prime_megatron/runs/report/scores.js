@@ -16,7 +16,7 @@ function showBestOfN({ panels, gains }) {
   document.getElementById("best-of-n").append(el("section",
     el("h2", "Best-of-N"),
     el("p.row.legend-runs", names.map((name) => el("span", swatch(colour(name)), name))),
-    el("p.note", "Bands, and the figures in brackets, are 95% intervals over problems."),
+    el("p.note", "Bars, and the figures in brackets, are 95% intervals over problems."),
     el("div.charts", cards),
     gains.map((line) => el("p.difference", line))));
 }

@@ -1,27 +1,31 @@
 """Finding and reading the results that `score` has stored."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from prime_megatron.errors import UserError
-from prime_megatron.runs.metrics import METRICS_FILE
 from prime_megatron.runs.report.best_of_n import Summary, best_of_n_rows, curve_table, gain_lines
-from prime_megatron.runs.report.folders import reading, short_names
+from prime_megatron.runs.report.folders import is_run, reading, search, short_names
 from prime_megatron.runs.report.scores import describe_figures
 
 
-def find_scores(path: Path) -> Path | None:
-    """Return the folder of `score`'s results if `path` is that, or holds it and is no training run's folder."""
+def find_scores(path: Path) -> list[Path]:
+    """Return the folders of `score`'s results in `path`, unless it holds training runs, which come first."""
     with reading():
-        if (path / METRICS_FILE).exists():
-            return None
-        return next((each for each in (path, path / "score") if (each / "solutions.jsonl").is_file()), None)
+        if not path.is_dir() or any(search(path, is_run)):
+            return []
+        return list(search(path, _is_scores))
+
+
+def _is_scores(folder: Path) -> bool:
+    return (folder / "summary.json").is_file() and (folder / "solutions.jsonl").is_file()
 
 
 def read_scores(folders: Sequence[Path]) -> Summary:
     """Read the summaries in these folders into one. With several, each source's name starts with its folder's."""
-    merged = {}
+    merged: dict[str, Mapping[str, Any]] = {}
     for folder, name in zip(folders, short_names(folders), strict=True):
         path = folder / "summary.json"
         with reading():

@@ -20,13 +20,14 @@ def print_comparisons(comparisons: Sequence[Comparison]) -> None:
 
 
 def print_scores(summary: Summary) -> None:
-    """Print each source's figures, and the curve over N of the last one, which is `all` if there are several."""
+    """Print each source's figures, and then its curve over N."""
     for source, figures in summary.items():
         print_lines([f"{source}: " + ", ".join(f"{name} {value}" for name, value in describe_figures(figures).items())])
-    if with_curves := [source for source, figures in summary.items() if "curve" in figures]:
-        print_lines(["", f"Best-of-N on {with_curves[-1]}, in percent, with 95% intervals over problems."])
-        _print_table(curve_table(summary[with_curves[-1]]))
-        print_lines(gain_lines(summary))
+    for source, figures in summary.items():
+        if "curve" in figures:
+            print_lines(["", f"Best-of-N on {source}, in percent, with 95% intervals over problems."])
+            _print_table(curve_table(figures))
+            print_lines(gain_lines({source: figures}))
     if any("n" in figures and "curve" not in figures for figures in summary.values()):
         print("Note: these scores were stored without intervals or a curve over N. Run `score` again to get them.")
 
