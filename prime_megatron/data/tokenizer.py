@@ -147,5 +147,7 @@ def _eos_ids(file: Path) -> list[int | None]:
         config = json.loads(file.read_bytes())
     except ValueError as error:
         raise UserError(f"{file} is not valid JSON: {error}") from error
-    ids = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
+    ids = config.get("eos_token_id")
+    if ids is None:  # a vision checkpoint may have it only for its text model
+        ids = (config.get("text_config") or {}).get("eos_token_id")
     return ids if isinstance(ids, list) else [ids]

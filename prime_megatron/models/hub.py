@@ -15,7 +15,8 @@ from prime_megatron.models.links import linked_folder
 
 SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"]
 SMALL_FILES += ["vocab.json", "merges.txt", "chat_template.*", "additional_chat_templates/*"]
-SMALL_FILES += ["*processor_config.json"]  # without which a vision checkpoint does not load in vLLM
+_PROCESSOR_FILES = "*processor_config.json"  # without which a vision checkpoint does not load in vLLM
+SMALL_FILES += [_PROCESSOR_FILES]
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_CONFIG = "base_config.json"
 """The file in which an adapter that a run wrote keeps its base's config.json, with the run's overrides."""
@@ -84,7 +85,8 @@ def _joined_with_base(adapter: Path, weights: bool, adapters: tuple[Path, ...]) 
         raise UserError(f"{adapter} is an adapter, and needs the base that {ADAPTER_CONFIG} names: {error}") from error
     entries = {path.name: path for path in base.iterdir() if not path.name.startswith("adapter")}
     if (adapter / "tokenizer_config.json").is_file():
-        replaced = [pattern.removesuffix("/*") for pattern in SMALL_FILES if pattern != "generation_config.json"]
+        kept = ("generation_config.json", _PROCESSOR_FILES)
+        replaced = [pattern.removesuffix("/*") for pattern in SMALL_FILES if pattern not in kept]
         entries = {entry: path for entry, path in entries.items() if not any(fnmatch(entry, x) for x in replaced)}
     entries |= {path.name: path for path in adapter.iterdir()} | {_BASE_LINK: base}
     for path in (adapter / BASE_CONFIG, adapter / "config.json"):

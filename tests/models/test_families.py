@@ -149,6 +149,16 @@ def test_an_export_has_the_originals_names_config_and_untrained_tensors(tmp_path
         assert tensor.dtype == (torch.float32 if is_untrained else torch.bfloat16), name
 
 
+@pytest.mark.parametrize("family", ["smollm3", "qwen3_5"])
+def test_a_step_prms_export_is_transformers_token_classifier(tmp_path, family):
+    model = save_tiny(tmp_path / "in", family=family, task="TokenClassification")
+    reader = WeightReader(tmp_path / "in", "prm")
+    tensors = ((spec.name, reader.read(spec.name, WHOLE)) for spec in reader.specs)
+    write_model(tmp_path / "out", tmp_path / "in", reader.head, reader.specs, tensors, torch.float32)
+    exported = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "out")
+    assert torch.equal(exported(TOKENS).logits, model(TOKENS).logits)
+
+
 def test_a_tensor_that_is_neither_the_text_models_nor_known_is_refused(tmp_path):
     save_tiny(tmp_path, family="qwen3_5")
     weights = load_file(tmp_path / "model.safetensors")
