@@ -72,7 +72,7 @@ class Mesh:
         return f"{self.size} × {name} ({self.layout.describe(self.size, ', ')})"
 
 
-@lru_cache(maxsize=2)  # process groups hold threads and sockets, so a process that asks again gets the same ones
+@lru_cache(maxsize=8)  # process groups hold threads and sockets, so a process that asks again gets the same ones
 def _create_groups(
     world: dist.ProcessGroup, tensor: int, pipeline: int, context: int, expert: int
 ) -> tuple[ProcessGroupCollection, dist.ProcessGroup, dict[str, Any]]:

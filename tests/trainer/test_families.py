@@ -61,7 +61,7 @@ def root(tmp_path_factory):
         save_prm(config.with_name("prm"), family)
         for algorithm in ("prime", "pure"):
             train_toy(config, config.with_name(f"{algorithm}-1"), *settings(config, algorithm))
-    on_ranks(2, on_two_ranks, root, timeout=1800)
+    on_ranks(2, on_two_ranks, root, timeout=900)
     return root
 
 
