@@ -77,7 +77,7 @@ def test_one_rank(folder, recompute):
 def check_256_experts(folder, runtime):
     """The last one's byte is 0, which is also what a token without a choice has."""
     if runtime.mesh.rank == 0:
-        sizes = {"num_hidden_layers": 1, "full_attention_interval": 1, "num_experts": 256, "moe_intermediate_size": 8}
+        sizes = {"num_hidden_layers": 1, "use_cache": False, "num_experts": 256, "moe_intermediate_size": 8}
         save_tiny(folder, family="qwen3_5_moe_text", **sizes)
     runtime.mesh.barrier()
     check_replay(folder, runtime, 1, 256)
