@@ -16,6 +16,7 @@ __all__ = ["Segments", "packed_attention"]
 # Fitted on an H100, with 16 heads of 128.
 _CUDNN_PAIR_COST = 0.6
 _CUDNN_CALL_COST = 2500**2
+_CUDNN_HEAD_SIZE = 128  # whether torch lets cuDNN take larger heads depends on both their versions
 _LEAST_WINDOW_BLOCK = 128
 
 
@@ -32,7 +33,7 @@ def packed_attention(
         from prime_megatron.kernels.cpu.attention import BlockedAttention
 
         return BlockedAttention.apply(q, k, v, segments, scale, window, torch.is_grad_enabled())
-    if backend == "cudnn" and window is None and _cudnn_pays(segments):
+    if backend == "cudnn" and window is None and q.shape[-1] <= _CUDNN_HEAD_SIZE and _cudnn_pays(segments):
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return _square(q, k, v, segments, scale)
     if backend == "torch":

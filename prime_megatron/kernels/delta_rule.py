@@ -39,7 +39,8 @@ def gated_delta_rule(
     if not segments.has_prefixes:
         return scan(*inputs, segments, None, False)[0]
     waves, pack_order = _waves(segments)
-    outputs, states = [], None
+    outputs = []
+    states: Tensor | None = None
     for wave in waves:
         initial = None if states is None else _rows(states, wave.parents)
         output, states = scan(*(_rows(x, wave.tokens) for x in inputs), wave.sequences, initial, wave is not waves[-1])

@@ -54,6 +54,17 @@ def test_cudnn_gets_long_sequences_in_few_sizes():
     assert len({attention._padded(length) for length in range(1, 32769)}) == 32
 
 
+@pytest.mark.parametrize(
+    ("size", "window", "path"),
+    [(128, None, "_square"), (128, 16384, "_square"), (128, 1024, "_flash"), (256, None, "_flash")],
+)
+def test_cudnn_leaves_windows_and_large_heads_to_flash_attention(size, window, path, monkeypatch):
+    for name in ("_square", "_flash"):
+        monkeypatch.setattr(attention, name, lambda *_, name=name: name)
+    x, segments = torch.empty(16384, 1, size), Segments.build([16384], [(0, 0)], CPU)
+    assert attention.packed_attention(x, x, x, segments, scale=1.0, backend="cudnn", window=window) == path
+
+
 def test_gathered_keys_put_the_prefix_first():
     segments = Segments.build([2, 1, 2], [(0, 0), (0, 2), (0, 2)], CPU)
     assert segments.key_index.tolist() == [0, 1, 0, 1, 2, 0, 1, 3, 4]
