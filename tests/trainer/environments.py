@@ -92,9 +92,3 @@ class FailsToGrade(Corridor):
         if self.moves == 3:
             raise KeyError("no such score")
         return super().grade()
-
-
-class EndlessCorridor(Corridor):
-    def step(self, text):
-        result = super().step(text)
-        return result if isinstance(result, str) else result | {"reply": str(min(self.place, 3))}

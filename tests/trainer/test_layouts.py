@@ -8,6 +8,7 @@ import torch
 
 from tests.ranks import on_ranks
 from tests.toy import make_toy, pure, read_metrics, read_weights, train_toy
+from tests.trainer.test_turn_rewards import CORRIDOR, TURN_CREDIT
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +45,7 @@ def algorithms(config):
             f"reward_model.path={Path(config).parent / 'model'}",
             "actor={loss: cispo, epochs: 2}",
         ],
+        "turns": [*CORRIDOR, *TURN_CREDIT],
     }
 
 
@@ -88,13 +90,19 @@ def test_the_base_run_exercises_the_algorithm(toy, algorithm):
         assert max(record["prm/steps_per_response"] for record in metrics) > 1
 
 
+def test_the_base_run_has_turn_credit(toy):
+    for record in read_metrics(toy / "turns-base"):
+        assert record["credit/turns/advantage_std"] > 0.1 and record["rollout/turn_reward"]
+
+
 @pytest.mark.parametrize("layout", [name for layouts in LAYOUTS.values() for name in layouts if name != "base"])
-@pytest.mark.parametrize("algorithm", ["prime", "pure", "dapo", "gspo", "cispo"])
+@pytest.mark.parametrize("algorithm", ["prime", "pure", "dapo", "gspo", "cispo", "turns"])
 def test_same_result(toy, algorithm, layout):
     base, other = toy / f"{algorithm}-base", toy / f"{algorithm}-{layout}"
     assert len(responses(base)) == 32
     for expected, actual in zip(responses(base), responses(other), strict=True):
         assert actual["pieces"] == expected["pieces"]
+        assert actual.get("turn_rewards") == expected.get("turn_rewards")
         assert actual["advantages"] == pytest.approx(expected["advantages"], abs=2e-3)
     for expected, actual in zip(read_metrics(base), read_metrics(other), strict=True):
         assert actual == pytest.approx(expected, rel=2e-4, abs=1e-5)

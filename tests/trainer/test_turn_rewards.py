@@ -15,8 +15,9 @@ from prime_megatron.config import load_config
 from prime_megatron.errors import UserError
 from prime_megatron.runs.samples import read_samples
 from prime_megatron.trainer.inputs.rl import Inputs
-from tests.jobs import Forked
+from tests.jobs import Forked, train
 from tests.toy import make_toy, read_metrics, train_toy
+from tests.trainer.test_model_kinds import assert_near_run
 from tests.trainer.test_resume import assert_same
 
 FILE = Path(__file__).with_name("environments.py")
@@ -148,6 +149,7 @@ def test_a_failing_grade_unread_rewards_and_an_unused_function_are_told(toy, tmp
         assert warning in warnings_of(tmp_path)
 
 
+@pytest.mark.slow
 def test_eval_and_label_take_the_environments_grade(toy, tmp_path):
     labelling = Forked("label", toy, f"run.dir={tmp_path}", "label={max_prompts: 2, completions: 2}")
     text = Forked("eval", toy, f"run.dir={tmp_path}", "eval.n=2").wait().text
@@ -162,11 +164,27 @@ def test_eval_and_label_take_the_environments_grade(toy, tmp_path):
     assert {bool(label) for row in labelled for label in row["labels"]} == {False, True}
 
 
+@pytest.mark.slow
+def test_audit_takes_the_environments_grade(toy, tmp_path):
+    Forked("audit", toy, f"run.dir={tmp_path}", *TURN_CREDIT, "audit={steps: 2, reference_responses: 64}").wait()
+    summary = json.loads((tmp_path / "audit/summary.json").read_text())
+    assert 0 != summary["alignment"] != summary["outcome_alignment"]
+
+
+@pytest.mark.slow
+def test_rewards_and_grades_come_back_from_a_rollout_rank(toy, tmp_path):
+    expected = train_toy(toy, tmp_path / "one", *TURN_CREDIT)
+    train(toy, tmp_path / "apart", *TURN_CREDIT, "rollout.ranks=1", ranks=2).wait()
+    assert_near_run(tmp_path / "apart", expected, toy.with_name("model"))
+    assert_follows_the_corridor(dumped(tmp_path / "apart", "*/*"))
+    assert_has_turn_advantages(dumped(tmp_path / "apart", "train/*1.*"), gamma=0.5)
+
+
 def test_answers_are_needed_only_if_the_environment_does_not_grade(toy, capsys):
     assert not Inputs.load(load_config(toy, ["algorithm.name=prime"])).warnings
     main(["data", str(toy.with_name("train.jsonl")), "--config", str(toy)])
     assert "The environment's grade() needs none" in capsys.readouterr().out
     with pytest.raises(UserError, match="no column that is recognised as the answer"):
         Inputs.load(load_config(toy, [f"rollout.environment={FILE}:Counting"]))
-    with pytest.raises(UserError, match="credit.turns compares turns"):
+    with pytest.raises(UserError, match=r"credit\.turns compares turns"):
         Inputs.load(load_config(toy, [*TURN_CREDIT, "rollout.max_turns=1"]))

@@ -88,6 +88,14 @@ def test_the_last_turn_is_graded_and_replies_count_toward_the_length(one_rank):
     assert first["rollout/logprob_gap"] < 1e-5
 
 
+def test_an_environment_without_rewards_or_a_grade_gives_what_it_gave_in_version_0_2(one_rank):
+    stored = (Path(__file__).parents[1] / "fixtures/turns_of_0.2.jsonl").read_text().splitlines()
+    run, _ = one_rank["pure"]
+    for row, expected in zip(dumped(run), map(json.loads, stored), strict=True):
+        assert {key: row[key] for key in expected} == expected
+    assert "rollout/turn_reward" not in read_metrics(run)[0]
+
+
 def test_a_reply_that_does_not_fit_truncates_the_response(toy, tmp_path):
     own = [f"rollout.environment={FILE}:Talkative", "algorithm.name=grpo", "tracking.dump_rollouts=jsonl"]
     rows = dumped(train_toy(toy, tmp_path, *TURNS, *own, "run.total_steps=1"))

@@ -15,6 +15,7 @@ from prime_megatron.errors import RunError
 from prime_megatron.rollout.engines.interface import Response
 from prime_megatron.rollout.engines.vllm.engine import with_experts
 from tests.toy import REWARD, make_toy, read_metrics, read_weights
+from tests.trainer import test_turn_rewards as corridor
 
 pytestmark = pytest.mark.vllm
 
@@ -166,16 +167,20 @@ def test_experts_lora_and_yarn_reach_the_engine(tmp_path):
 
 def test_the_engines_agree_with_the_trainer_after_replies(toy):
     completing = "credit.values={source: monte_carlo, completions: 2, max_cuts: 1}"
-    split = [completing, "rollout.tensor_parallel=2", "--nproc", "2"]
+    rewarding = [*corridor.CORRIDOR, "credit.turns={source: turns, gamma: 0.5}", "tracking.dump_rollouts=jsonl"]
+    rewarding += ["algorithm.filter=none", "rollout.max_sequences=12"]
+    split = [completing, *rewarding, "rollout.tensor_parallel=2", "--nproc", "2"]
     with ThreadPoolExecutor(2) as pool:
         runs = (
-            pool.submit(train, toy, "turns", *TURNS, *split),
+            pool.submit(train, toy, "turns", *split),
             pool.submit(train, toy, "stale-turns", *TURNS, "rollout.max_staleness=2"),
         )
     assert_engine_follows_trainer(runs[0].result()[0])
-    first = steps(runs[0].result()[0])[0]  # later the toy is always right, and the values with it
+    first = steps(runs[0].result()[0])[0]
     assert first["rollout/completion_tokens"] > first["rollout/completions"] > 2 * 4
     assert first["credit/values/advantage_std"] > 0
+    corridor.assert_follows_the_corridor(corridor.dumped(runs[0].result()[0], "*/*"))
+    corridor.assert_has_turn_advantages(corridor.dumped(runs[0].result()[0], "train/*1.*"), gamma=0.5)
     assert_stale_tokens_were_trained(runs[1].result()[0])
     assert all(min(record["rollout/turns"] for record in steps(run.result()[0])) > 1 for run in runs)
 
