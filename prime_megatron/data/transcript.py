@@ -1,7 +1,7 @@
 """A response of several turns, as tokens."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,8 @@ class Transcript:
     token_ids: Sequence[int] | np.ndarray
     replies: Sequence[Sequence[int]] = ()
     """The start and end of each reply among the tokens, with what the chat template puts around it."""
+    environment_seed: int | None = None
+    """The seed of the environment's instance that gave the replies, with which another reaches the same state."""
 
     @cached_property
     def is_own(self) -> np.ndarray:
@@ -30,7 +32,9 @@ class Transcript:
     def cut(self, length: int) -> "Transcript":
         """Cut the transcript to at most `length` tokens. A reply that leaves no room for a turn is cut off whole."""
         end = next((min(start, length) for start, end in self.replies if end >= length), length)
-        return Transcript(self.token_ids[:end], [span for span in self.replies if span[1] < length])
+        return replace(
+            self, token_ids=self.token_ids[:end], replies=[span for span in self.replies if span[1] < length]
+        )
 
     def turn_end(self, number: int) -> int:
         """Return how many tokens there are up to the end of a turn. Turns count from 0."""

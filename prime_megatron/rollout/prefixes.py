@@ -24,7 +24,8 @@ class Prefix(NamedTuple):
         end = int(np.flatnonzero(self.response.is_own)[self.length])
         replies = [span for span in self.response.replies if span[1] <= end]
         token_ids = np.asarray(self.response.token_ids[:end], dtype=int).tolist()
-        return Response(token_ids, [0.0] * end, truncated=False, finished=False, turns=Turns(replies))
+        turns = Turns(replies, environment_seed=self.response.environment_seed) if replies else Turns()
+        return Response(token_ids, [0.0] * end, truncated=False, finished=False, turns=turns)
 
 
 class Completions(NamedTuple):

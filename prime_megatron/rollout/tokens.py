@@ -58,7 +58,7 @@ class ResponseArrays:
 
     def transcripts(self) -> list[Transcript]:
         rows, turns = np.split(self.ids, np.cumsum(self.lengths)[:-1]), self.turns or [Turns()] * len(self.lengths)
-        return [Transcript(ids, each.replies) for ids, each in zip(rows, turns, strict=True)]
+        return [Transcript(ids, each.replies, each.environment_seed) for ids, each in zip(rows, turns, strict=True)]
 
 
 def share_tokens(

@@ -55,6 +55,11 @@ class _Row:
     episode: Episode | None = None
     """Only the rank that leads its replica has one."""
 
+    @property
+    def environment_seed(self) -> int:
+        earlier = self.response.turns.environment_seed
+        return self.seed if earlier is None else earlier
+
 
 class TurnEngine:
     """An `Engine` whose responses have several turns, with an environment's replies between them.
@@ -200,7 +205,7 @@ class TurnEngine:
 
     def _episode(self, row: _Row) -> Episode:
         assert self.environment and row.request.prompt
-        row.episode = row.episode or self.environment.open(row.request.prompt, row.seed)
+        row.episode = row.episode or self.environment.open(row.request.prompt, row.environment_seed)
         return row.episode
 
     def _ask_for_reply(self, row: _Row) -> None:
@@ -256,17 +261,18 @@ class TurnEngine:
             self._end(row, complete_turns=len(turns.replies) + 1)
             return
         length, added = len(before.token_ids), len(reply.token_ids)
+        replies = [*turns.replies, (length, length + added)]
         row.response = replace(
             before,
             token_ids=before.token_ids + reply.token_ids,
             log_probs=before.log_probs + [0.0] * added,
             experts=before.experts + bytes(len(before.experts) // length * added),
-            turns=Turns([*turns.replies, (length, length + added)], rewards=turns.rewards),
+            turns=turns._replace(replies=replies, awaits_reply=False, environment_seed=row.environment_seed),
         )
         self._generate(row)
 
     def _finish(self, row: _Row, failure: tuple[Status, str] | None = None, grade: Grade | None = None) -> None:
-        turns = Turns(row.response.turns.replies, failure=failure, rewards=row.response.turns.rewards, grade=grade)
+        turns = row.response.turns._replace(awaits_reply=False, turns_to_grade=None, failure=failure, grade=grade)
         row.response = replace(row.response, finished=True, turns=turns)
         self._ended.append(row)
         self._close_episode(row)

@@ -1,11 +1,14 @@
 """The turn loop around the embedded engine: pauses, the number of instances, and the work that a turn takes."""
 
+import json
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 
 from prime_megatron.data.prompt import Prompt
@@ -19,6 +22,7 @@ from prime_megatron.rollout.engines.embedded.model import Decoder
 from prime_megatron.rollout.engines.interface import Request, Sampling, StopStrings
 from prime_megatron.rollout.environments.interface import TurnResult
 from prime_megatron.rollout.groups import Group
+from prime_megatron.rollout.prefixes import Prefix
 from prime_megatron.rollout.state import RolloutState
 from prime_megatron.rollout.tokens import share_tokens
 from prime_megatron.rollout.turns import TurnEngine
@@ -36,9 +40,11 @@ class Ledger:
 
     def __init__(self):
         self.open_now = self.most_open = 0
+        self.seeds = []
 
     def open(self, prompt, seed):
         self.open_now += 1
+        self.seeds.append(seed)
         self.most_open = max(self.most_open, self.open_now)
         return SimpleNamespace(step=self._step, grade=self._grade, close=self._close_episode)
 
@@ -93,10 +99,12 @@ def outline(response):
     return response.token_ids, response.truncated, list(map(tuple, turns.rewards)), turns.grade
 
 
+def stored_group(data):
+    return RolloutState.from_bytes(data, SimpleNamespace(is_held_out=lambda _: False, at=lambda _: PROMPT)).groups[0]
+
+
 def through_a_checkpoint(responses):
-    data = RolloutState(1, [Group(0, PROMPT, share_tokens({0: responses}, 1)[0])]).to_bytes()
-    stream = SimpleNamespace(is_held_out=lambda _: False, at=lambda _: PROMPT)
-    return RolloutState.from_bytes(data, stream).groups[0].responses()
+    return stored_group(RolloutState(1, [Group(0, PROMPT, share_tokens({0: responses}, 1)[0])]).to_bytes()).responses()
 
 
 def test_a_pause_at_any_tick_loses_and_repeats_no_reward_or_grade(folder):
@@ -118,6 +126,30 @@ def test_a_pause_at_any_tick_loses_and_repeats_no_reward_or_grade(folder):
         assert [number for number, _ in each.turns.rewards] == list(range(each.token_ids.count(0)))
         assert each.turns.grade.score == each.token_ids.count(0)
     assert {each.truncated for each in expected} == {False, True}
+
+
+def test_a_response_that_version_0_2_stored_goes_on(folder):
+    tokens = {"truncated": [False], "finished": [False], "lengths_after": {"1": [5]}, "turns": [[[[2, 3]], True, None]]}
+    index = {"next_position": 1, "draws": [{"position": 0, "outcome": None, "verdict": None, "tokens": tokens}]}
+    arrays = {"0/ids": np.array([3, 0, 7, 4, 0], np.int32), "0/log_probs": np.zeros(5, np.float32)}
+    group = stored_group(
+        safetensors.numpy.save(arrays | {"index": np.frombuffer(json.dumps(index).encode(), np.uint8)})
+    )
+    with start(folder, max_turns=2) as engine:
+        (response,) = generate(engine, replace(request(1, 1, 30), begun=group.responses()))
+    assert response.turns.grade.answer == "a|b" and engine.environment.seeds == [100]
+
+
+def test_a_completion_meets_the_environment_that_gave_its_replies(folder):
+    """With another seed, an instance that draws random numbers would not be in the state that the replies describe."""
+    with start(folder, max_turns=2) as engine:
+        (transcript,) = share_tokens({0: generate(engine, request(1, 1, 200))}, 1)[0].transcripts()
+        first_turn = transcript.turn_end(0)
+        for length, seeds in ((first_turn, [100, 100]), (first_turn - 1, [200, 201])):
+            engine.environment.seeds.clear()
+            begun = [Prefix(PROMPT, transcript, length, 0).as_response()] * 2
+            one, other = generate(engine, replace(request(2, 2, 200), begun=begun))
+            assert sorted(engine.environment.seeds) == seeds and one.token_ids != other.token_ids
 
 
 def test_only_running_responses_have_an_episode(folder):

@@ -59,6 +59,8 @@ class Turns(NamedTuple):
     """While a response that has ended awaits the environment's grade: how many of its turns are complete."""
     grade: Grade | None = None
     """The environment's own grade of the finished response, if it gives one."""
+    environment_seed: int | None = None
+    """The seed of the instance that gave the replies. A completion keeps it, though it samples with another."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Response:
 
     @property
     def transcript(self) -> Transcript:
-        return Transcript(self.token_ids, self.turns.replies)
+        return Transcript(self.token_ids, self.turns.replies, self.turns.environment_seed)
 
 
 @dataclass(frozen=True)
