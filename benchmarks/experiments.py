@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from statistics import fmean, stdev
 
 from prime_megatron.config import load_config
 from prime_megatron.distributed.stopping import Supervision
 from prime_megatron.runs.metrics import METRICS_FILE, Journal
+from prime_megatron.support.intervals import mean_estimate
 from prime_megatron.trainer.audit import audit
 from prime_megatron.trainer.labelling import label
 from prime_megatron.trainer.prm import train_prm
@@ -16,8 +16,6 @@ from prime_megatron.trainer.sft import sft
 
 # These are called directly, since the command line makes new process groups for each run, whose threads would pile up.
 COMMANDS = {"train": train, "audit": audit, "label": label, "train-prm": train_prm, "sft": sft}
-# The 97.5th percentile of Student's t, by the number of seeds.
-T_VALUES = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776, 6: 2.571, 7: 2.447, 8: 2.365}
 
 
 def run(command: str, arguments: Sequence[str], folder: Path) -> Path:
@@ -37,11 +35,7 @@ def series(folder: Path, metric: str) -> list[float]:
     return [record[metric] for record in Journal(folder / METRICS_FILE) if metric in record]
 
 
-def margin(values: Sequence[float]) -> float:
-    """Return half the width of the 95% t interval of the mean."""
-    return T_VALUES[len(values)] * stdev(values) / len(values) ** 0.5
-
-
-def percent(values: Sequence[float], sign: str = "") -> str:
-    """Write the mean of some shares and its interval in percent. A `sign` of "+" suits differences."""
-    return f"{100 * fmean(values):{sign}.0f} ± {100 * margin(values):.0f}"
+def percent(values: Sequence[float]) -> str:
+    """Write the mean of some shares and its 95% t interval, in percent."""
+    estimate = mean_estimate(values)
+    return f"{100 * estimate.value:.0f} ± {100 * (estimate.high - estimate.value):.0f}"

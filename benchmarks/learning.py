@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.experiments import T_VALUES, percent, run, series
+from benchmarks.experiments import percent, run, series
 
 FOLDER = Path("runs/learning")
 
@@ -11,7 +11,9 @@ FOLDER = Path("runs/learning")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("presets", nargs="*", default=["quickstart"], help="such as quickstart_dapo")
-    parser.add_argument("--seeds", type=int, choices=T_VALUES, default=8, help="how many, counted from 1")
+    parser.add_argument(
+        "--seeds", type=int, choices=range(2, 101), metavar="N", default=8, help="how many, counted from 1"
+    )
     arguments = parser.parse_args()
     for preset in arguments.presets:
         before, after = [], []
