@@ -1,5 +1,5 @@
 # An untrained two-layer model learns the way out of a maze, from the environment's grade alone. About a minute.
-run: {dir: runs/maze, total_steps: 30, eval_every_steps: 10, max_idle_steps: 0}  # it may solve the task
+run: {dir: runs/maze, total_steps: 15, eval_every_steps: 5, max_idle_steps: 0}  # it may solve the task
 model: {path: builtin:maze, dtype: float32}
 data:
   train_files: [builtin:maze]
