@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from prime_megatron.models.rope import read_rope, vllm_overrides
+from prime_megatron.models.overrides import vllm_overrides
+from prime_megatron.models.rope import read_rope
 from tests.ranks import on_ranks
 from tests.rope_cases import BASE, BOTH, TRANSFORMERS, VLLM
 

@@ -35,8 +35,7 @@ class DecodeRow:
     def start(cls, request: Request, seed: int, begun: Response) -> "DecodeRow":
         """Start or continue a response. One that goes on draws the numbers that it would have drawn unpaused."""
         source = random.Random(seed)
-        for _ in range(2 * len(begun.token_ids)):
-            source.random()
+        source.getrandbits(2 * 64 * len(begun.token_ids))  # a token takes two numbers, and `random()` 64 bits
         stopped = begun.finished and not begun.truncated
         experts, turn_start = bytearray(begun.experts), begun.transcript.last_turn_start
         return cls(request, source, [*begun.token_ids], [*begun.log_probs], stopped, experts, turn_start)

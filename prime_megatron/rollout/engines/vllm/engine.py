@@ -71,7 +71,8 @@ class VllmEngine:
 
     def room(self) -> int:
         """Count the responses that could start now, and those that will have ended by the time new groups arrive."""
-        can_start = min(self._running.free_slots, max(self._running.spare_tokens(), 0) // GROWTH_TOKENS)
+        fitting = max(self._running.spare_tokens(), 0) // self._running.cost.at(GROWTH_TOKENS)
+        can_start = min(self._running.free_slots, fitting)
         if not self._running:
             can_start = max(can_start, 1)
         return can_start + 2 * self._recently_ended - len(self._waiting)
@@ -167,7 +168,8 @@ class VllmEngine:
             id, index = self._waiting[0]
             request, responses = self._groups[id]
             begun = responses[index].token_ids
-            spare -= len(request.prompt_ids) + min(len(begun) + GROWTH_TOKENS, request.sampling.max_tokens)
+            soon = len(request.prompt_ids) + min(len(begun) + GROWTH_TOKENS, request.sampling.max_tokens)
+            spare -= self._running.cost.at(soon)
             if spare < 0 and self._running:
                 return
             self._waiting.popleft()

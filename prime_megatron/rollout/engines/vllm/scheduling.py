@@ -23,12 +23,38 @@ class _Started(NamedTuple):
     """The experts chosen so far, which vLLM itself hands out only for a request that is not aborted."""
 
 
+class CacheCost(NamedTuple):
+    """What a sequence takes of the cache's blocks, which all kinds of layers share. The unit is a token of a block."""
+
+    per_token: int
+    """The groups of layers that keep every token."""
+    windows: list[int]
+    """For each group that has a sliding window, the most tokens that it keeps."""
+    states: int
+    """What the recurrent states take, whatever the length."""
+
+    @classmethod
+    def of(cls, scheduler: Any) -> "CacheCost":
+        from vllm.v1.kv_cache_interface import MambaSpec, SlidingWindowSpec
+
+        specs = [group.kv_cache_spec for group in scheduler.kv_cache_config.kv_cache_groups]
+        windows = [spec.sliding_window + spec.block_size for spec in specs if isinstance(spec, SlidingWindowSpec)]
+        recurrent = sum(isinstance(spec, MambaSpec) for spec in specs)
+        # At the end of a block a state is copied to a second one, so that the prefix cache can keep the first.
+        return cls(len(specs) - len(windows) - recurrent, windows, 2 * recurrent * scheduler.block_size)
+
+    def at(self, length: int) -> int:
+        windowed = sum(min(length, window) for window in self.windows) if self.windows else 0
+        return self.per_token * length + windowed + (self.states if length else 0)
+
+
 class RunningRequests:
     """The requests inside vLLM, by name. All ranks of an engine see the same state, so they decide alike."""
 
     def __init__(self, vllm: "LLMEngine", max_sequences: int) -> None:
         self._vllm, self._max_sequences = vllm, max_sequences
         self._scheduler = vllm.engine_core.engine_core.scheduler
+        self.cost = CacheCost.of(self._scheduler)
         self._started: dict[str, _Started] = {}
         self._steps, self._usage_sum, self._peak_usage, self._preemptions = 0, 0.0, 0.0, 0
 
@@ -46,8 +72,8 @@ class RunningRequests:
         """Return the free part of the cache, less what the running requests will soon need. It can be negative."""
         spare = self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks() * self._scheduler.block_size
         for request, _ in self._started.values():
-            spare -= request.num_tokens - request.num_computed_tokens  # all of them, before its start or if preempted
-            spare -= min(GROWTH_TOKENS, request.max_tokens - request.num_output_tokens)
+            soon = request.num_tokens + min(GROWTH_TOKENS, request.max_tokens - request.num_output_tokens)
+            spare -= self.cost.at(soon) - self.cost.at(request.num_computed_tokens)  # none are computed if it waits
         return spare
 
     def add(self, name: str, token_ids: list[int], parameters: Any) -> None:

@@ -2,9 +2,10 @@
 
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,8 @@ import torch.distributed as dist
 from prime_megatron.errors import UserError
 from prime_megatron.kernels.sizes import round_up
 from prime_megatron.models.architecture import Architecture, read_model_config
-from prime_megatron.models.rope import vllm_overrides
+from prime_megatron.models.families import FAMILIES
+from prime_megatron.models.overrides import vllm_overrides
 from prime_megatron.settings.rollout import RolloutConfig
 from prime_megatron.settings.vllm_options import check_vllm_options, with_user_options
 from prime_megatron.support.imports import large_imports
@@ -37,13 +39,9 @@ def start_vllm(
     check_vllm_options(config)
     _check_layout(architecture, config.tensor_parallel)
     on_gpu = torch.cuda.is_available()
-    overrides = {"tie_word_embeddings": architecture.tied_embeddings, **vllm_overrides(read_model_config(folder))}
-    if architecture.experts and not on_gpu and architecture.mlp_size % (32 * config.tensor_parallel):
-        raise UserError(
-            "on a CPU, vLLM needs a rank's share of an expert to be a multiple of 32; use the embedded engine"
-        )
-    if config.kv_cache_dtype == "fp8" and not on_gpu:
-        raise UserError("rollout.kv_cache_dtype=fp8 needs a GPU; set it to auto, or use the embedded engine")
+    overrides = _config_overrides(folder, architecture)
+    if not on_gpu:
+        _check_cpu_limits(architecture, config, dtype)
     _set_environment(on_gpu)
     if on_gpu:
         _check_free_memory(config)
@@ -95,6 +93,36 @@ def start_vllm(
                 "rollout.tensor_parallel, rollout.kv_cache_dtype and rollout.vllm_options; its max_model_len is "
                 "data.max_prompt_length + data.max_response_length. rollout.engine=embedded trains without it"
             ) from error
+
+
+def _config_overrides(folder: Path, architecture: Architecture) -> dict[str, Any] | Callable[[Any], Any]:
+    """Return vLLM's `hf_overrides`. Of a vision checkpoint it gets the text model alone, and builds no vision tower."""
+    overrides = {"tie_word_embeddings": architecture.tied_embeddings, **vllm_overrides(read_model_config(folder))}
+    if not architecture.has_vision:
+        return overrides
+    text_class = f"{FAMILIES[architecture.family].class_prefix}ForCausalLM"
+    return partial(_text_config, overrides | {"architectures": [text_class]})
+
+
+def _text_config(overrides: dict[str, Any], config: Any) -> Any:
+    text = config.get_text_config()
+    text.update(overrides)
+    return text
+
+
+def _check_cpu_limits(architecture: Architecture, config: RolloutConfig, dtype: torch.dtype) -> None:
+    if architecture.experts and architecture.mlp_size % (32 * config.tensor_parallel):
+        raise UserError(
+            "on a CPU, vLLM needs a rank's share of an expert to be a multiple of 32; use the embedded engine"
+        )
+    if config.kv_cache_dtype == "fp8":
+        raise UserError("rollout.kv_cache_dtype=fp8 needs a GPU; set it to auto, or use the embedded engine")
+    # With those instructions vLLM reorders the convolution's weights once, at its start, and a sync would undo that.
+    if architecture.delta_net and (dtype != torch.bfloat16 or torch.cpu._is_avx512_bf16_supported()):
+        raise UserError(
+            "on a CPU, vLLM can follow a model with Gated DeltaNet layers only in bfloat16, and only on a processor "
+            "without AVX-512's instructions for it; set rollout.engine=embedded"
+        )
 
 
 def _check_layout(architecture: Architecture, size: int) -> None:
@@ -162,10 +190,19 @@ def _chooses_graph_sizes(options: dict[str, Any]) -> bool:
 
 
 def _cpu_options(architecture: Architecture, config: RolloutConfig, dtype: torch.dtype, length: int) -> dict[str, Any]:
-    token_bytes = 2 * architecture.layers * architecture.kv_heads * architecture.head_size * dtype.itemsize
-    sequence_bytes = (length + 2 * CPU_BLOCK_TOKENS) * token_bytes  # rounded up, and vLLM's one null block
+    token_bytes = 2 * architecture.kv_heads * architecture.head_size * dtype.itemsize
+    layer_bytes = (length + 2 * CPU_BLOCK_TOKENS) * token_bytes  # rounded up, and vLLM's one null block
+    if net := architecture.delta_net:  # a block grows to the size of a state, of which a sequence has up to two
+        layer_bytes += 12 * (net.value_width * net.key_size + net.conv_width * net.conv_size)
+    sequence_bytes = architecture.layers * layer_bytes
     cache_bytes = max(min(config.max_sequences * sequence_bytes, CPU_CACHE_LIMIT_BYTES), sequence_bytes)
-    return {"kv_cache_memory_bytes": cache_bytes, "block_size": CPU_BLOCK_TOKENS, "enforce_eager": True}
+    return {
+        "kv_cache_memory_bytes": cache_bytes,
+        "block_size": CPU_BLOCK_TOKENS,
+        "enforce_eager": True,
+        # To cache a recurrent state, vLLM runs a prompt in pieces. With a seed, it cannot do that on a CPU.
+        "enable_prefix_caching": not architecture.delta_net,
+    }
 
 
 def _require_cpu_ops() -> None:
