@@ -44,6 +44,8 @@ PARTS = {
     "lora": Part(60, r"^Result: "),
     "benchmark": Part(45, r"'s shape in |tokens/s"),
     "tests": Part(120, r"^(FAILED|ERROR|SKIPPED) |^\d+ (passed|failed|skipped)"),
+    # Last, so that it gets the time that the others leave: its kernels are tuned on their first use.
+    "qwen3.5": Part(60, r"^Result: "),
 }
 
 

@@ -15,6 +15,7 @@ from benchmarks.gpu import MODELS, Workload, mfu, peak_memory, reset_memory
 from prime_megatron.config import Config
 from prime_megatron.distributed.world import device_bytes, join_world
 from prime_megatron.errors import RunError
+from prime_megatron.models.architecture import Architecture
 from prime_megatron.plan.job import Device, Job
 from prime_megatron.plan.memory import shortfall
 from prime_megatron.plan.work import pass_flops
@@ -56,7 +57,8 @@ class Case:
         config = self._config(folder, write_random_model(folder / "model", self.model, device=device))
         engine = choose_engine(self.engine, device)
         with open_trainer(context := Context(config)) as trainer:
-            yield f"{self.title}, {workload} tokens; {engine} engine, {context.runtime.kernels.describe()}"
+            kernels = context.runtime.kernels.describe(bool(Architecture.from_config(self.model).delta_net))
+            yield f"{self.title}, {workload} tokens; {engine} engine, {kernels}"
             first = trainer.step(1, 0, total_steps=100)
             context.offloader.take_times()
             reset_memory(keep_cache=True)
@@ -115,6 +117,9 @@ _QWEN_7B = model_config(
 _QWEN3_30B_LAYERS = model_config(
     "qwen3_moe", layers=2, hidden=2048, mlp=768, heads=32, kv_heads=4, head_size=128, vocabulary=151936
 ) | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_QWEN3_5_LAYERS = model_config(
+    "qwen3_5_text", layers=4, hidden=2560, mlp=9216, heads=16, kv_heads=4, head_size=256, vocabulary=248320
+) | {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 CASES = {
     "prime": Case(
         "Qwen2.5-1.5B's shape",
@@ -138,5 +143,12 @@ CASES = {
         Workload(8, 8, 128, 128),
         ("lora.rank=32", "actor.max_tokens_per_micro_batch=4096"),
         engine="embedded",
+    ),
+    # Three Gated DeltaNet layers and one of attention. A prompt fills a block of vLLM's cache, so its state is shared.
+    "qwen3.5": Case(
+        "four layers of Qwen3.5-4B",
+        _QWEN3_5_LAYERS,
+        Workload(8, 8, 640, 256),
+        ("model.recompute_activations=selective", "rollout={gpu_memory_utilization: 0.2, enforce_eager: true}"),
     ),
 }

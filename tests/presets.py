@@ -37,6 +37,8 @@ def make_inputs(folder):
     save_tiny(folder / "model", tokenizer, family="qwen2", vocab_size=len(words), spread=0.02, **SHAPE)
     experts = {"family": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 8, "head_dim": 32}
     save_tiny(folder / "experts", tokenizer, vocab_size=len(words), spread=0.02, **SHAPE | experts)
+    hybrid = {"family": "qwen3_5", "tie_word_embeddings": True}
+    save_tiny(folder / "hybrid", tokenizer, vocab_size=len(words), spread=0.02, **SHAPE | hybrid)
     save_tiny(folder / "prm", family="qwen2", task="TokenClassification", seed=1, spread=0.1, **SHAPE)
 
     if real := os.environ.get("PRIME_MEGATRON_TEST_DATA"):
@@ -60,6 +62,7 @@ def smaller(preset, folder, prompts=6, n=4, length=32):
         "dapo_32b": ["actor.prompts_per_update=4", "algorithm.overlong_buffer.len=8"],
     }
     own |= {"prime_7b_lora": own["prime_7b"], "dapo_30b_a3b": [*own["dapo_32b"], f"model.path={folder}/experts"]}
+    own["prime_qwen3_5_4b"] = [*own["prime_7b"], f"model.path={folder}/hybrid"]
     return [
         f"model.path={folder}/model",
         f"data={json.dumps({'train_files': files, 'val_files': [f'{folder}/held_out.jsonl']})}",

@@ -66,6 +66,8 @@ def _gpu_job(config: Config, ranks: int, gpu: str) -> Job:
         engine="vllm" if config.rollout.engine == "auto" else config.rollout.engine,
     )
     job.policy.check_length(config.max_length)
+    if config.rollout.router_replay:
+        job.policy.check_replay()
     if problem := job.layout_problem():
         raise UserError("\n".join([f"{problem}.", *advice(job)]))
     return job

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from prime_megatron.credit.monte_carlo import MonteCarlo
 from prime_megatron.plan import assumptions as rates
 from prime_megatron.plan.assumptions import Assumptions, link_rate
-from prime_megatron.plan.engines import engine_memory, kv_token_bytes
+from prime_megatron.plan.engines import cache_bytes, engine_memory
 from prime_megatron.plan.job import Job
 from prime_megatron.plan.work import attention_weights, mlp_weights, pass_flops
 
@@ -79,13 +79,14 @@ def decoding_seconds(job: Job, assumed: Assumptions, decoding: Decoding) -> floa
     if shape.experts:
         missed_by_one = 1 - shape.experts_per_token / shape.experts
         experts_read = shape.experts * (1 - missed_by_one ** max(generated / decoding.steps, 1))
-    weights = attention_weights(shape) + experts_read * mlp_weights(shape) + shape.vocab_size * shape.hidden_size
+    weights = attention_weights(shape) + mlp_weights(shape, experts_read) + shape.vocab_size * shape.hidden_size
     layer = rates.LAYER_SECONDS[job.engine]
     if split > 1:
         layer += 2 * (rates.CUSTOM_ALL_REDUCE_SECONDS if rollout.custom_all_reduce else rates.NCCL_ALL_REDUCE_SECONDS)
     seconds = decoding.steps * (shape.layers * layer + weights * job.itemsize / split / bandwidth)
     sampled = generated * shape.vocab_size * rates.SAMPLING_BYTES_PER_LOGIT  # on each of the engine's ranks
-    seconds += (context * kv_token_bytes(job) + sampled) / bandwidth
+    written = cache_bytes(job, 0, generated)  # recurrent states are not only read
+    seconds += (cache_bytes(job, context, generated) + written + sampled) / bandwidth
 
     read_again = context / decoding.steps if decoding.interrupted else 0
     tokens = generated + read_again + decoding.responses / rollout.n * assumed.prompt_length
@@ -100,5 +101,8 @@ def _busy_steps(job: Job, assumed: Assumptions, responses: float, n: int) -> flo
     """The decoding steps for so many responses if the engine is always full. A group shares its prompt's cache."""
     lengths = assumed.lengths
     cached = assumed.prompt_length / n * lengths.mean + lengths.mean_square / 2  # summed over a response's steps
-    room = max(engine_memory(job).cached_tokens, job.config.max_length) if job.engine == "vllm" else math.inf
-    return responses * max(lengths.mean / job.config.rollout.max_sequences, cached / room)
+    room = math.inf
+    if job.engine == "vllm":
+        room = max(engine_memory(job).kv_cache, cache_bytes(job, job.config.max_length, 1))
+    share_of_the_cache = cache_bytes(job, cached, lengths.mean) / room
+    return responses * max(lengths.mean / job.config.rollout.max_sequences, share_of_the_cache)

@@ -161,6 +161,12 @@ class Job:
         return layers == "transformer_engine" or (layers == "auto" and self.device.is_gpu and self.itemsize == 2)
 
     @property
+    def fuses_delta_rule(self) -> bool:
+        """Whether DeltaNet layers run flash-linear-attention's kernels, which `auto` is taken to mean as above."""
+        rule = self.config.kernels.delta_rule
+        return rule == "fla" or (rule == "auto" and self.device.is_gpu and self.itemsize == 2)
+
+    @property
     def recomputes(self) -> Literal["nothing", "mlp", "layer"]:
         """What the backward pass computes again in each layer."""
         setting = self.config.model.recompute_activations
@@ -222,8 +228,8 @@ class Job:
         return getattr(getattr(self.config, section), name)
 
     def with_kernels(self, kernels: "Kernels") -> "Job":
-        """Return this job with the layers that `auto` has chosen on this machine, since they change the memory."""
-        return self.changed({"kernels.layers": kernels.layers})
+        """Return this job with the kernels that `auto` has chosen on this machine, where they change the memory."""
+        return self.changed({"kernels.layers": kernels.layers, "kernels.delta_rule": kernels.delta_rule})
 
     def changed(self, settings: Mapping[str, Any]) -> "Job":
         """Return this job with other values for some `section.key`s. They are not validated."""

@@ -39,6 +39,28 @@ _QWEN3_30B = {
     "vocab_size": 151936,
     "max_position_embeddings": 32768,
 }
+_QWEN3_5_4B = {
+    "model_type": "qwen3_5",
+    "tie_word_embeddings": True,
+    "text_config": {
+        "num_hidden_layers": 32,
+        "full_attention_interval": 4,
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        "vocab_size": 248320,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 262144,
+    },
+}
 _SMOLLM_135M = {
     "model_type": "llama",
     "num_hidden_layers": 30,
@@ -55,6 +77,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "Qwen/Qwen2.5-32B": _QWEN_32B,
     "Qwen/Qwen3-30B-A3B-Base": _QWEN3_30B,
     "Qwen/Qwen3-30B-A3B": _QWEN3_30B | {"max_position_embeddings": 40960},
+    "Qwen/Qwen3.5-4B": _QWEN3_5_4B,
     # Both are fine-tuned from Qwen2.5-Math-7B.
     "PRIME-RL/Eurus-2-7B-SFT": _QWEN_MATH_7B,
     "jinachris/PURE-PRM-7B": _QWEN_MATH_7B,

@@ -79,9 +79,9 @@ def _parameters(
     shape: Architecture, head: Head, lora_rank: int, shares_base: bool, layout: ParallelConfig, stage: int
 ) -> tuple[list[_Bucket], int]:
     tensor, first, last = layout.tensor, stage == 0, stage == layout.pipeline - 1
-    layer, experts, zero_biases = _layer(shape, layout)
-    layers = shape.layers_per_stage(layout.pipeline)[stage]
-    sizes = [layer * layers + [shape.hidden_size] * last]
+    indices = shape.stage_layers(layout.pipeline)[stage]
+    layers, experts, zero_biases = _layers(shape, indices, layout)
+    sizes = [layers + [shape.hidden_size] * last]
     table = shape.padded_vocab_size(tensor) // tensor * shape.hidden_size
     if head != "language":
         score = [spec.size for spec in tensor_specs(shape, head) if spec.name.startswith("score")]
@@ -92,34 +92,33 @@ def _parameters(
         sizes[0].append(table)
     elif first or last:  # each end of the pipeline has a copy, in a bucket of its own
         sizes.append([table])
-    buckets = [_Bucket.of(each, tensor) for each in sizes] + [_Bucket.of(experts * layers, layout.expert)] * bool(
-        experts
-    )
+    buckets = [_Bucket.of(each, tensor) for each in sizes] + [_Bucket.of(experts, layout.expert)] * bool(experts)
     if not lora_rank:
-        return buckets, zero_biases * layers
-    base = 0 if shares_base else sum(bucket.size for bucket in buckets) + zero_biases * layers
-    return [_Bucket.of(_factors(shape, tensor, lora_rank) * layers, tensor)], base
+        return buckets, zero_biases
+    base = 0 if shares_base else sum(bucket.size for bucket in buckets) + zero_biases
+    return [_Bucket.of(_factors(shape, indices, tensor, lora_rank), tensor)], base
 
 
-def _layer(shape: Architecture, layout: ParallelConfig) -> tuple[list[int], list[int], int]:
-    """A layer's fused parameters, those that are shared out, and biases that only Megatron's one switch adds."""
+def _layers(shape: Architecture, indices: range, layout: ParallelConfig) -> tuple[list[int], list[int], int]:
+    """Return the layers' fused parameters, those that are shared out, and biases that only Megatron's switch adds."""
     sizes, shared_out, absent, tensor = [], [], 0, layout.tensor
-    for parts, split, bias, experts in layer_modules(shape).values():
-        size = sum(map(math.prod, parts.values()))
-        if experts and layout.expert > 1:
+    for module in (module for index in indices for module in layer_modules(shape, index).values()):
+        size = sum(map(math.prod, module.parts.values()))
+        if module.experts and layout.expert > 1:
             shared_out.append(size // layout.expert)
             continue
-        sizes.append(size // (1 if split is None else tensor))
-        outputs = sum(part[0] for part in parts.values()) // (tensor if split == 0 else 1)
-        sizes += [outputs] * bool(bias)
-        absent += outputs * (bias is False)
+        sizes.append(size // (1 if module.split is None else tensor))
+        outputs = sum(part[0] for part in module.parts.values()) // (tensor if module.split == 0 else 1)
+        sizes += [outputs] * bool(module.bias)
+        absent += outputs * (module.bias is False)
     return sizes, shared_out, absent * (shape.attention_output_bias or shape.mlp_bias)
 
 
-def _factors(shape: Architecture, tensor: int, rank: int) -> list[int]:
-    """Return the sizes of one layer's LoRA factors on a rank."""
+def _factors(shape: Architecture, indices: range, tensor: int, rank: int) -> list[int]:
+    """Return the sizes of the layers' LoRA factors on a rank."""
     return [
         rank * sum(part[side] for part in module.parts.values()) // (tensor if module.split == side else 1)
-        for module in adapted_modules(shape).values()
+        for index in indices
+        for module in adapted_modules(shape, index).values()
         for side in (0, 1)
     ]

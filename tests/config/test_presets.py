@@ -35,7 +35,7 @@ def test_has_the_papers_settings(name):
     )
 
 
-@pytest.mark.parametrize("name", [*PAPERS, "prime_7b_lora", "dapo_30b_a3b"])
+@pytest.mark.parametrize("name", [*PAPERS, "prime_7b_lora", "dapo_30b_a3b", "prime_qwen3_5_4b"])
 def test_plans_offline_without_torch_and_fits(name, tmp_path):
     script = f"import sys, prime_megatron.cli as cli; sys.exit(cli.main(['plan', {name!r}]) or 'torch' in sys.modules)"
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}

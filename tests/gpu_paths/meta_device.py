@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.overrides import TorchFunctionMode
 
-from tests.gpu_paths.pretend import compiled_kernels, cuda, transformer_engine
+from tests.gpu_paths.pretend import compiled_kernels, cuda, fla, transformer_engine
 from tests.gpu_paths.pretend.memory import GPU, HOST, device_type
 from tests.gpu_paths.pretend.tensors import function_name, keep_on_in_backward
 
@@ -136,6 +136,7 @@ def install():
     import_module("triton.runtime.interpreter").GridExecutor.__call__ = lambda *_, **__: None
     vars(compiled_kernels).update(_KERNEL_RESULTS)
     transformer_engine.install()
+    fla.install()
     # On a GPU, `torch.compile` makes one kernel of each.
     swiglu = import_module("megatron.core.fusions.fused_bias_swiglu")
     swiglu.swiglu = lambda x: x.new_empty(*x.shape[:-1], x.shape[-1] // 2)

@@ -32,7 +32,7 @@ def results(output, figures):
 
 
 @pytest.mark.parametrize(
-    ("part", "layers"), [("prime", "transformer_engine"), ("experts", "transformer_engine"), ("lora", "local")]
+    ("part", "layers"), [*((part, "transformer_engine") for part in ("prime", "experts", "qwen3.5")), ("lora", "local")]
 )
 def test_a_step_is_checked_and_timed(machine, tmp_path, part, layers):
     from benchmarks.gpu_check import PARTS

@@ -8,7 +8,7 @@ from tests.presets import make_inputs, smaller
 
 pytestmark = pytest.mark.gpu_paths
 
-PRESETS = ["prime_7b", "prime_7b_lora", "pure_7b", "dapo_32b", "dapo_30b_a3b"]
+PRESETS = ["prime_7b", "prime_7b_lora", "pure_7b", "dapo_32b", "dapo_30b_a3b", "prime_qwen3_5_4b"]
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from tests.ranks import ROOT
 
 pytestmark = pytest.mark.gpu_paths
 
-PRESETS = ["prime_7b", "prime_7b_lora", "pure_7b", "dapo_32b", "dapo_30b_a3b"]
+PRESETS = ["prime_7b", "prime_7b_lora", "pure_7b", "dapo_32b", "dapo_30b_a3b", "prime_qwen3_5_4b"]
 CASES = [*PRESETS, "pure_7b algorithm.process_reward_coef=0 model.recompute_activations=true"]
 GROUPS = {
     "TENSOR_MODEL_PARALLEL_GROUP": "tensor",

@@ -10,7 +10,7 @@ from tests.tiny import save_tiny
 from tests.toy import make_toy, read_metrics
 
 # Triton's interpreter is slow, so the tests that are not about those kernels take the torch references.
-WITHOUT_TRITON = ["kernels.log_probs=torch", "kernels.elementwise=torch", "kernels.step_weights=torch"]
+WITHOUT_TRITON = [f"kernels.{key}=torch" for key in ("log_probs", "elementwise", "step_weights", "delta_rule")]
 QUICK = ["no_startup_checks", "small_buckets", "tokens_from_seeds"]
 EXPERTS = {"family": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 6}
 # Each of bfloat16's roundings is up to 0.4%, and a gradient has passed through dozens.

@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import subprocess
@@ -28,6 +29,8 @@ MODELS = {
     "tied": {"family": "qwen3", "tie_word_embeddings": True, "head_dim": 64, **ALIGNED},
     "some_biases": {"family": "llama", "attention_bias": True, **ALIGNED},
     "unaligned": {"family": "qwen3", "tie_word_embeddings": True, "hidden_size": 24},
+    "gemma3": {"family": "gemma3_text", "head_dim": 64, **ALIGNED},
+    "unaligned_qwen3_5": {"family": "qwen3_5_text", **ALIGNED},  # its stages have different kinds of layers
     "prm": {"family": "qwen2", "task": "TokenClassification", "tie_word_embeddings": True, **ALIGNED},
 }
 
@@ -84,7 +87,9 @@ def compare_with_megatron(folder):
                 same_stage = [each for at, each in gather((stage, real)) if at == stage]
                 real = {part: max(each[part] for each in same_stage) for part in real}
                 planned = state_bytes(job, planned_model(model, trainable), stage)
-                if name == "unaligned" and job.replicas > 1:  # gaps in a rank's part of the buffer have no state
+                if (
+                    name.startswith("unaligned") and job.replicas > 1
+                ):  # gaps in a rank's part of the buffer have no state
                     assert real.pop("optimizer") <= planned.pop("optimizer")
                 assert planned == real, (name, layout, stage)
 
@@ -156,7 +161,8 @@ def test_shipped_shapes_have_as_many_parameters_as_transformers_builds(name):
     import transformers
 
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**SHAPES[name]))
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(SHAPES[name])).get_text_config()
+        model = transformers.AutoModelForCausalLM.from_config(config)
     assert parameter_count(Architecture.from_config(SHAPES[name])) == model.num_parameters()
 
 

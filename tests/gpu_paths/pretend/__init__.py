@@ -20,11 +20,12 @@ def install(with_transformer_engine):
     cuda.install()
     nccl.install()
     keep_on_in_backward(DeviceView)
-    from tests.gpu_paths.pretend import transformer_engine, triton
+    from tests.gpu_paths.pretend import fla, transformer_engine, triton
 
     triton.install()
     if with_transformer_engine:
         transformer_engine.install()
+        fla.install()
 
 
 @contextmanager

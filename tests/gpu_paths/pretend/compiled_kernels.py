@@ -59,9 +59,15 @@ def get_fused_attn_backend(query):
 Attention = namedtuple("Attention", "query_offsets key_offsets q k v")
 
 
+def _keys_to_the_left(window):
+    left, right = window
+    assert right == 0
+    return None if left == -1 else left
+
+
 def fused_attn_fwd(longest_query, longest_key, is_training, scale, *rest):
     given = Attention(*rest[10:15])
-    output = packed_attention(*given[2:], *given[:2], longest_query, longest_key, scale)
+    output = packed_attention(*given[2:], *given[:2], longest_query, longest_key, scale, _keys_to_the_left(rest[8]))
     return [output, output.new_zeros(1), output.new_zeros(2)]  # then the softmax's statistics, and the random state
 
 
@@ -69,19 +75,20 @@ def fused_attn_bwd(longest_query, longest_key, scale, *rest):
     given, output_gradient = Attention(*rest[14:19]), rest[20]
     with torch.enable_grad():
         leaves = [x.detach().requires_grad_() for x in given[2:]]
-        output = packed_attention(*leaves, *given[:2], longest_query, longest_key, scale)
+        output = packed_attention(*leaves, *given[:2], longest_query, longest_key, scale, _keys_to_the_left(rest[11]))
     gradients = torch.autograd.grad(output, leaves, output_gradient.view_as(output))
     return [*(gradient.contiguous() for gradient in gradients), None, None]
 
 
 def _rotate(x, angles, offsets, direction):
-    """Positions restart at each of `offsets`."""
+    """Positions restart at each of `offsets`. The dimensions beyond those of `angles` stay as they are."""
     require_on_gpu("fused RoPE", x, angles, offsets)
     tokens = offsets.new_ones(len(x)).cumsum(0) - 1
     positions = tokens - offsets[torch.bucketize(tokens, offsets.long(), right=True) - 1]
     turned = direction * angles[positions, 0]
-    front, back = x.float().chunk(2, -1)
-    return (x * turned.cos() + torch.cat([-back, front], -1) * turned.sin()).to(x.dtype).contiguous()
+    part, rest = x.float().tensor_split([angles.shape[-1]], -1)
+    front, back = part.chunk(2, -1)
+    return torch.cat([part * turned.cos() + torch.cat([-back, front], -1) * turned.sin(), rest], -1).to(x.dtype)
 
 
 def fused_rope_forward(x, angles, start_positions, layout, interleaved, offsets, cp_size, cp_rank):
@@ -116,15 +123,15 @@ def generic_gemm(a, transpose_a, b, transpose_b, out, quantizer, out_dtype, bias
     return out, bias_gradient, None, None
 
 
-def rmsnorm_fwd(x, weight, epsilon, *_):
+def rmsnorm_fwd(x, weight, epsilon, out, quantizer, dtype, margin, zero_centered):
     require_on_gpu("RMSNorm", x, weight)
     inverse_rms = torch.rsqrt(x.float().pow(2).mean(-1) + epsilon)
-    return (x.float() * inverse_rms.unsqueeze(-1) * weight).to(x.dtype), None, inverse_rms
+    return (x.float() * inverse_rms.unsqueeze(-1) * (weight.float() + zero_centered)).to(x.dtype), None, inverse_rms
 
 
-def rmsnorm_bwd(gradient, x, inverse_rms, weight, *_):
+def rmsnorm_bwd(gradient, x, inverse_rms, weight, margin, zero_centered):
     inverse_rms, gradient = inverse_rms.unsqueeze(-1), gradient.view_as(x).float()
-    unit, pulled = x * inverse_rms, gradient * weight
+    unit, pulled = x * inverse_rms, gradient * (weight.float() + zero_centered)
     x_gradient = inverse_rms * (pulled - unit * (pulled * unit).mean(-1, keepdim=True))
     return x_gradient.to(x.dtype), (gradient * unit).flatten(0, -2).sum(0).to(weight.dtype)
 

@@ -11,7 +11,7 @@ inside_packs = Counter()
 capturing = []
 """The CUDA graph that is being captured, if there is one."""
 
-_LIBRARIES = ("/prime_megatron/", "/megatron/", "/transformer_engine/")
+_LIBRARIES = ("/prime_megatron/", "/megatron/", "/transformer_engine/", "/fla/")
 
 
 def host_waits(cause):
