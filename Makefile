@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without bytecode, every process spends seconds compiling the same modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-tool quickstart test lint test-slow test-vllm test-kernels test-slurm test-image-stack test-gpu-paths gpu-check bench bench-gpu docs
+.PHONY: demo demo-tool quickstart test lint test-slow test-vllm test-kernels test-slurm test-openenv test-image-stack test-gpu-paths gpu-check bench bench-gpu docs
 
 quickstart: .venv/installed
 	$(BIN)/prime-megatron train quickstart
@@ -58,6 +58,10 @@ test-slurm: .venv/installed-dev
 	.ci/env/slurm.sh
 	.ci/env/vllm.sh
 	$(BIN)/python -m pytest -m slurm tests/slurm
+
+test-openenv: .venv/installed-dev
+	.ci/env/openenv.sh
+	.cache/openenv/bin/python -m pytest -m openenv tests/rollout/test_openenv.py
 
 test-image-stack: .venv/installed-dev
 	.ci/env/image-stack.sh

@@ -36,7 +36,7 @@ def compare(arms: list[str]) -> None:
         print(f"% of {title}:", ", ".join(f"{arm} {percent(shares[arm])}" for arm in arms))
         if len(shares) == len(ARMS):
             gains = [turns - outcome for turns, outcome in zip(shares["turns"], shares["outcome"], strict=True)]
-            print(f"  turns less outcome: {percent(gains, '+')}")
+            print(f"  turns less outcome: {percent(gains)}")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def _unmet_need(backend: str, device: torch.device, dtype: torch.dtype) -> str |
     if backend == "transformer_engine":
         return None if _installed("transformer_engine") else "TransformerEngine"
     if backend == "fla" and not _installed("fla"):
-        return "the fla-core package (flash-linear-attention)"
+        return "flash-linear-attention (the `fla` extra)"
     if dtype == torch.float32:
         return "model.dtype=bfloat16"
     capability, name = ((9, 0), "a Hopper") if backend == "cudnn" else ((8, 0), "an Ampere")
