@@ -77,7 +77,8 @@ def _stored_turns(turns: Turns) -> list[Any]:
 
 
 def _read_turns(stored: list[Any]) -> Turns:
-    return Turns(*(Grade(**each) if isinstance(each, dict) else each for each in stored))
+    fields: list[Any] = [Grade(**each) if isinstance(each, dict) else each for each in stored]
+    return Turns(*fields)
 
 
 def _read_tokens(stored: dict[str, Any], arrays: dict[str, np.ndarray], position: int) -> ResponseArrays:

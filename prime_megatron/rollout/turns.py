@@ -22,7 +22,7 @@ from prime_megatron.data.turn_format import TurnFormat
 from prime_megatron.distributed.world import COLLECTIVE_TIMEOUT
 from prime_megatron.rewards.task import Grade, Status
 from prime_megatron.rollout.calls import Calls
-from prime_megatron.rollout.engines.interface import CacheUse, Engine, Request, Response, Sampling, Turns
+from prime_megatron.rollout.engines.interface import CacheUse, Engine, Request, Response, Sampling
 from prime_megatron.rollout.environments.interface import Environment, EnvironmentFailure, Episode, TurnResult
 
 _LONGEST_TOKEN_CHARACTERS = 128

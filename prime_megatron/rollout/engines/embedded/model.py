@@ -3,6 +3,7 @@
 Whatever mixes one token with others is left to the caller, who knows where the keys and the states are.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -22,7 +23,7 @@ from prime_megatron.rollout.engines.embedded.weights import (
     Weights,
 )
 
-ACTIVATIONS = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
 
 class EarlierTokens(Protocol):
