@@ -96,12 +96,6 @@ def vllm_rope_parameters(config: Mapping[str, Any]) -> dict[str, Any]:
     return parameters
 
 
-def vllm_overrides(config: dict[str, Any]) -> dict[str, Any]:
-    from prime_megatron.models import overrides
-
-    return overrides.vllm_overrides(config)
-
-
 def _refuse_unsupported(rope: Mapping[str, Any], config: Mapping[str, Any], head_size: int, partial: bool) -> None:
     kind = rope["rope_type"]
     for key, value in rope.items():
