@@ -21,7 +21,7 @@ def train(arm: str, rate: str, seed: int) -> tuple[float, float]:
 
 
 def tune(arms: list[str]) -> None:
-    """Print each rate's figures. The one with the most successful training walks goes into `TUNED`."""
+    """Print each rate's figures. The one with the most greedy walks that get out goes into `TUNED`."""
     for arm in arms:
         for rate in RATES:
             during, after = zip(*(train(arm, rate, seed) for seed in TUNING_SEEDS), strict=True)

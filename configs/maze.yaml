@@ -11,6 +11,6 @@ rollout: {environment: maze, max_turns: 12, stop: [up, down, left, right], engin
 algorithm: {name: grpo, advantage: dr_grpo, kl_coef: 0}
 credit:
   turns: {source: turns}
-actor: {lr: 3e-3}
+actor: {lr: 1e-2}
 eval: {temperature: 0}
 checkpoint: {every_steps: 0, keep: 1}

@@ -14,25 +14,27 @@ YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_p
 MODELS = {
     "smollm3": {},
     "gemma3": {"tie_word_embeddings": True},
-    "qwen3_5": {"tie_word_embeddings": True, "rope_parameters": YARN},
-    "qwen3_5_moe": {"num_experts_per_tok": 8},  # all of them, so that rounding cannot change a choice
+    # With the toy's usual weights, bfloat16 moves the delta rule's gradients by a tenth, on the CPU too.
+    "qwen3_5": {"tie_word_embeddings": True, "rope_parameters": YARN, "spread": 0.05},
+    "qwen3_5_moe": {"num_experts_per_tok": 8, "spread": 0.05},  # all experts, so that rounding cannot change a choice
 }
-# What is learned, and how that is spread over two ranks. Between them, the two train under each kind of split.
+# What is learned, and the layout of two ranks with each stack. Between them, the runs have every kind of split.
 RECIPES = {
-    "prime": (["algorithm.name=prime"], ["parallel.tensor=2", "reward_model.parallel={tensor: 1, pipeline: 2}"]),
-    "pure": (PURE, []),
+    "prime": (["algorithm.name=prime"], {"local": "{tensor: 2}", "te": "{pipeline: 2}"}),
+    "pure": (PURE, {"local": "{}", "te": "{tensor: 2}"}),
 }
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("family", MODELS)
 def test_both_kinds_of_layers_agree_with_the_cpu(machine, tmp_path, family, recipe):
-    learned, spread = RECIPES[recipe]
+    learned, layouts = RECIPES[recipe]
     words = ["train", *write_toy(tmp_path, family=family, **MODELS[family]), *learned, *WITHOUT_TRITON]
     words += ["data={prompts_per_step: 2, max_response_length: 5}", "run.total_steps=1"]
     machine("cpu").run(tmp_path, *words, *ONE_CPU_RANK, "run.dir=cpu", patches=QUICK)
     for stack, layers in {"local": "local", "te": "transformer_engine"}.items():
-        done = machine(stack).run(tmp_path, *words, *spread, f"run.dir={stack}", ranks=2, patches=QUICK)
+        own = [f"parallel={layouts[stack]}", f"run.dir={stack}"]
+        done = machine(stack).run(tmp_path, *words, *own, ranks=2, patches=QUICK)
         assert f"layers {layers}" in done.text
         assert [wait for wait in done.waits if EXPERT_WAIT not in wait] == []
         assert read_metrics(tmp_path / stack)[-1]["rollout/logprob_gap"] < 0.02
