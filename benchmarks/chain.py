@@ -1,6 +1,6 @@
 """Every source of credit on the chain task: the table, the audits and the picture of docs/results.md.
 
-It takes about an hour of one core, and needs the `judge` extra. Finished runs are not repeated.
+It takes about 45 minutes of one core, and needs the `judge` extra. Finished runs are not repeated.
 """
 
 import argparse
@@ -80,6 +80,7 @@ def prefix_loss() -> Settings:
 
 SOURCES: dict[str, Callable[[], Settings]] = {
     "rloo": lambda: rates(*RLOO),
+    "rloo-longer": lambda: rates(*RLOO, "run.total_steps=120"),  # as many responses as the prefix loss sees in all
     "min-form": lambda: rates(*PURE),
     "summed": lambda: rates(*PURE, "reward_model.credit_assignment=sum"),
     "labelled": labelled,
@@ -119,7 +120,7 @@ def final_runs(name: str) -> list[Path]:
 def table(names: list[str]) -> None:
     """Print a row for each source. The difference from RLOO has Welch's interval, and the audit is of one seed."""
     baseline = list(map(accuracy, final_runs("rloo")))
-    print("source | accuracy | against RLOO | responses | tokens | alignment | summed | verdict | tuned run")
+    print("source | accuracy | against RLOO | responses | tokens | alignment | verdict | tuned run")
     for name in names:
         (setting, tuned), runs = tune(name), final_runs(name)
         accuracies, found = list(map(accuracy, runs)), audit(name, setting, SEEDS[0])
@@ -128,7 +129,11 @@ def table(names: list[str]) -> None:
         tokens = fmean(sum(series(each, "rollout/tokens")) for each in runs)
         cells = [
             *(name, percent(accuracies), f"{100 * gain.low:+.0f} to {100 * gain.high:+.0f}"),
-            *(f"{responses:,.0f}", f"{tokens:,.0f}", f"{found['alignment']:.2f}", f"{found['summed_alignment']:.2f}"),
+            *(
+                f"{responses:,.0f}",
+                f"{tokens:,.0f}",
+                f"{found['alignment']:.2f} against {found['outcome_alignment']:.2f}",
+            ),
             *(found["verdict"] + ", biased" * found["shows_bias"], tuned.name),
         ]
         print(" | ".join(cells), flush=True)
