@@ -151,12 +151,12 @@ def simulate(version: Version, scenario: Scenario) -> Result:
     vllm = SimpleNamespace(
         SamplingParams=SimpleNamespace, tokens_input=list, RequestOutputKind=SimpleNamespace(FINAL_ONLY=None)
     )
+    vllm.MambaSpec = vllm.SlidingWindowSpec = type(None)  # the simulated cache has neither
     with ExitStack() as patched:
         for module, names in stand_ins.items():
             patched.enter_context(patch.dict(vars(module), names))
-        patched.enter_context(
-            patch.dict(sys.modules, dict.fromkeys(("vllm", "vllm.inputs", "vllm.sampling_params"), vllm))
-        )
+        modules = ("vllm", "vllm.inputs", "vllm.sampling_params", "vllm.v1.kv_cache_interface")
+        patched.enter_context(patch.dict(sys.modules, dict.fromkeys(modules, vllm)))
         passed, *others = cluster.run(on_a_replica)
     assert all(other == passed for other in others)
     return Result(

@@ -88,7 +88,9 @@ def test_unused_time_passes_on_and_all_parts_end_within_nine_minutes(tmp_path, m
     monkeypatch.setattr(gpu_check, "run_part", run_part)
     monkeypatch.setattr(gpu_check.time, "monotonic", lambda: now[0])
     gpu_check.check(gpu_check.PARTS, [], 60 * gpu_check.DEFAULT_MINUTES, tmp_path)
-    assert limits == pytest.approx([25, 130, 105, 60, 60, 45, 120]) and now[0] < 9 * 60
+    shares = [part.share for part in (gpu_check.MACHINE, *gpu_check.PARTS.values())]
+    machine, doctor, *others = (525 * share / sum(shares) for share in shares)
+    assert limits == pytest.approx([machine, doctor + machine - 5, *others]) and now[0] < 9 * 60
 
 
 def test_without_a_gpu_it_checks_nothing_and_fails(tmp_path):

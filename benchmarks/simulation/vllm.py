@@ -54,6 +54,7 @@ class SimulatedVllm:
     """It is also its own scheduler, cache manager and block pool, with blocks of one token."""
 
     block_size = 1
+    kv_cache_config = SimpleNamespace(kv_cache_groups=[SimpleNamespace(kv_cache_spec="full attention")])
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from prime_megatron.credit.judge_client import FORMAT, Call, JudgeClient, JudgeOptions, RateLimit, Verdict
+from prime_megatron.credit.judge_client import FORMAT, JudgeCall, JudgeClient, JudgeOptions, RateLimit, Verdict
 from prime_megatron.credit.options import checked_options
 from prime_megatron.credit.source import CreditSource
 from prime_megatron.errors import RunError
@@ -32,7 +32,7 @@ class Judge(CreditSource):
         self.settings = checked_options(JudgeOptions, options, self.OPTIONS)
         self._rate_limit = RateLimit(self.settings.requests_per_minute)
         self._client: JudgeClient | None = None
-        self._previewed: dict[Call, deque[Future[Verdict]]] = defaultdict(deque)
+        self._previewed: dict[JudgeCall, deque[Future[Verdict]]] = defaultdict(deque)
 
     def conflicts(self) -> Iterable[str]:
         settings, url = self.settings, urlsplit(self.settings.base_url)
@@ -83,8 +83,8 @@ class Judge(CreditSource):
         )
         return (means[:, None] - penalties) * is_judged
 
-    def _calls(self, batch: "CreditBatch | GroupPreview") -> list[Call]:
-        calls = [Call(self._message(batch, row), len(steps.ends)) for row, steps in enumerate(batch.steps)]
+    def _calls(self, batch: "CreditBatch | GroupPreview") -> list[JudgeCall]:
+        calls = [JudgeCall(self._message(batch, row), len(steps.ends)) for row, steps in enumerate(batch.steps)]
         return [call for call in calls for _ in range(self.settings.votes)]
 
     def _message(self, batch: "CreditBatch | GroupPreview", row: int) -> str:
@@ -100,11 +100,11 @@ class Judge(CreditSource):
         }
         return f"{_PLACEHOLDER.sub(lambda name: str(values[name[1]]), self.settings.prompt)}\n\n{FORMAT}"
 
-    def _start(self, call: Call) -> Future[Verdict]:
+    def _start(self, call: JudgeCall) -> Future[Verdict]:
         self._client = self._client or JudgeClient(self.settings, self._rate_limit)
         return self._client.start(call)
 
-    def _take_or_start(self, call: Call) -> Future[Verdict]:
+    def _take_or_start(self, call: JudgeCall) -> Future[Verdict]:
         """Return the call that a preview has started for this message, or else a new one."""
         if call not in self._previewed:
             return self._start(call)
@@ -113,7 +113,7 @@ class Judge(CreditSource):
             del self._previewed[call]
         return future
 
-    def _verdicts_on_every_rank(self, calls: Sequence[Call], beat: Callable[[], None]) -> list[Verdict]:
+    def _verdicts_on_every_rank(self, calls: Sequence[JudgeCall], beat: Callable[[], None]) -> list[Verdict]:
         """Wait for rank 0's calls. The ranks meet every second, so that none takes the wait for a hang."""
         import torch.distributed as dist
 

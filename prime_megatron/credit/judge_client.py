@@ -56,7 +56,7 @@ class JudgeOptions(Section):
         return os.environ.get(self.key_variable, "").strip() if self.key_variable else "no-key"
 
 
-class Call(NamedTuple):
+class JudgeCall(NamedTuple):
     """What the judge is asked about one response."""
 
     message: str
@@ -109,7 +109,7 @@ class JudgeClient:
         self.first_failures: list[Verdict] = []
         self._has_succeeded = False
 
-    def start(self, call: Call) -> Future[Verdict]:
+    def start(self, call: JudgeCall) -> Future[Verdict]:
         return asyncio.run_coroutine_threadsafe(self._ask_in_turn(call), self._loop)
 
     def close(self) -> None:
@@ -119,7 +119,7 @@ class JudgeClient:
         self._thread.join()
         self._loop.close()
 
-    async def _ask_in_turn(self, call: Call) -> Verdict:
+    async def _ask_in_turn(self, call: JudgeCall) -> Verdict:
         async with self._slots:
             if self.has_given_up:
                 return Verdict(failure="the call was not made")
@@ -150,7 +150,7 @@ class JudgeClient:
                 await asyncio.sleep(int(asked) if asked.isdecimal() else FIRST_RETRY_SECONDS * 2**retries)
                 retries += 1
 
-    async def _ask(self, call: Call) -> Verdict:
+    async def _ask(self, call: JudgeCall) -> Verdict:
         from openai import APIStatusError, OpenAIError
 
         settings = self._settings

@@ -37,4 +37,4 @@ def test_scores_without_an_accuracy_get_a_mean_and_students_interval(capsys):
     assert (row.score.value, row.score.high) == pytest.approx((4, 4 + 2.776 * 0.5**0.5), abs=0.01)
     print_summary(summary)
     out = capsys.readouterr().out
-    assert "4 (2.04" in out and "avg@" not in out and "return `acc`" in out
+    assert "4 (2.037 to 5.963)" in out and "avg@" not in out and "return `acc`" in out

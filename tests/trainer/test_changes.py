@@ -27,7 +27,7 @@ FILES = {
     "own/rules.py": "limit = 1\n",
     "own/unrelated.py": "",
     "games/__init__.py": "",
-    "games/maze.py": "def walls():\n    from . import tiles\nclass Maze: ...\n",
+    "games/maze.py": "def walls():\n    from . import tiles\nclass Maze:\n    def step(self, text): ...\n",
     "games/tiles.py": "",
     "loss.py": "def loss(): ...\n",
     "chat.jinja": "{{ messages }}",
