@@ -67,7 +67,7 @@ test-image-stack: .venv/installed-dev
 	.ci/env/image-stack.sh
 	.cache/image-stack/bin/python -m pytest -n 2 --dist loadfile \
 		-m 'not gpu and not kernels' tests/backend tests/workers tests/runs/test_checkpoint_format.py \
-		tests/trainer/test_layouts.py tests/trainer/test_model_kinds.py tests/trainer/test_turns.py
+		tests/trainer/test_layouts.py tests/trainer/test_families.py tests/trainer/test_model_kinds.py tests/trainer/test_turns.py
 
 test-gpu-paths: .venv/installed-dev
 	.ci/env/image-stack.sh

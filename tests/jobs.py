@@ -105,8 +105,9 @@ class Forked(Job):
     Several ranks meet in a store that this process keeps, as torchrun's agent does. Nothing ends them from outside.
     """
 
-    def __init__(self, *arguments, ranks=1, faults=()):
+    def __init__(self, *arguments, ranks=1, faults=(), variables=()):
         super().__init__(faults)
+        self._environment |= dict(variables)  # a fork does not see this process's later changes
         if ranks > 1:
             from torch.distributed import TCPStore
 

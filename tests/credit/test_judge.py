@@ -268,7 +268,7 @@ def test_the_toy_gives_one_ranks_result_in_any_layout_and_after_a_resume(tmp_pat
         train_toy(toy, tmp_path / "resumed", *judged(url), "run.total_steps=1")
         resumed = read_weights(train_toy(toy, tmp_path / "resumed", *judged(url)) / "model")
         on_ranks(2, in_layouts, toy, tmp_path, url)
-        train(toy, tmp_path / "apart", *judged(url), "rollout.ranks=1", ranks=2).wait()
+        train(toy, tmp_path / "apart", *judged(url), "rollout.ranks=1", ranks=2, variables={"JUDGE_KEY": KEY}).wait()
     assert len(requests) == 6 * 32  # no rank repeats another's calls, and no batch those of a preview
     torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
     for name in ("tp", "pp", "dp", "apart"):

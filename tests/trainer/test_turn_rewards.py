@@ -166,7 +166,7 @@ def test_eval_and_label_take_the_environments_grade(toy, tmp_path):
 
 @pytest.mark.slow
 def test_audit_takes_the_environments_grade(toy, tmp_path):
-    Forked("audit", toy, f"run.dir={tmp_path}", *TURN_CREDIT, "audit={steps: 2, reference_responses: 64}").wait()
+    Forked("audit", toy, f"run.dir={tmp_path}", *TURN_CREDIT, "audit={steps: 4, reference_responses: 64}").wait()
     summary = json.loads((tmp_path / "audit/summary.json").read_text())
     assert 0 != summary["alignment"] != summary["outcome_alignment"]
 
