@@ -40,6 +40,7 @@ def test_every_kind_of_source_agrees_with_the_cpu(machine, tmp_path):
 
 def test_label_writes_the_cpus_file(machine, tmp_path):
     words = ["label", *write_toy(tmp_path), "label={soft: true, completions: 4, max_prompts: 8}"]
+    words += ["data.max_response_length=40"]  # a response that is cut off in its first step has no label
     machine("local").run(tmp_path, *words, "run.dir=gpu", ranks=2, patches=["tokens_from_seeds"])
     machine("cpu").run(tmp_path, *words, "run.dir=cpu", patches=["tokens_from_seeds"])
     ours, theirs = ((tmp_path / run / "label/steps.jsonl").read_text().splitlines() for run in ("gpu", "cpu"))
@@ -48,7 +49,7 @@ def test_label_writes_the_cpus_file(machine, tmp_path):
 
 def test_audit_gives_the_cpus_figures(machine, tmp_path):
     words = ["audit", *write_toy(tmp_path), *WITHOUT_TRITON, "algorithm.name=grpo", "rollout.n=8"]
-    words += ["audit={steps: 3, reference_responses: 64}"]
+    words += ["audit={steps: 4, reference_responses: 64}"]
     done = machine("te").run(tmp_path, *words, "offload.optimizer=true", "run.dir=gpu", ranks=2, patches=QUICK)
     machine("cpu").run(tmp_path, *words, "run.dir=cpu", patches=QUICK)
     ours, theirs = (json.loads((tmp_path / run / "audit/summary.json").read_text()) for run in ("gpu", "cpu"))

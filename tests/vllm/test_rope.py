@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from prime_megatron.models.overrides import vllm_overrides
-from prime_megatron.models.rope import read_rope
+from prime_megatron.models.rope import max_positions, read_rope
 from tests.ranks import on_ranks
 from tests.rope_cases import BASE, BOTH, TRANSFORMERS, VLLM
 
@@ -32,12 +32,12 @@ def compare_every_case(root):
         config, folder = BASE | keys, Path(root) / str(number)
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(config))
-        ours = read_rope(config, 64)
-        angles = torch.arange(ours.max_positions)[:, None] * torch.tensor(ours.frequencies)
+        ours, length = read_rope(config, 64), max_positions(config)
+        angles = torch.arange(length)[:, None] * torch.tensor(ours.frequencies)
         expected = torch.cat([angles.cos(), angles.sin()], 1) * ours.attention_factor
         # Without overrides is how vLLM would serve the model, or an export of it.
         for overrides in [vllm_overrides(config)] if name in TRANSFORMERS else [vllm_overrides(config), {}]:
-            table = vllm_table(folder, overrides)[: ours.max_positions]
+            table = vllm_table(folder, overrides)[: length]
             assert (table - expected).abs().max() < 1e-3, (name, overrides)
 
 
