@@ -37,7 +37,7 @@ def compare_every_case(root):
         expected = torch.cat([angles.cos(), angles.sin()], 1) * ours.attention_factor
         # Without overrides is how vLLM would serve the model, or an export of it.
         for overrides in [vllm_overrides(config)] if name in TRANSFORMERS else [vllm_overrides(config), {}]:
-            table = vllm_table(folder, overrides)[: length]
+            table = vllm_table(folder, overrides)[:length]
             assert (table - expected).abs().max() < 1e-3, (name, overrides)
 
 
