@@ -15,6 +15,11 @@ is_ready() {
     [[ -f $1/ready && $(<"$1/ready") == "$2" ]]
 }
 
+# site_of VENV: the folder of its packages.
+site_of() {
+    "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])'
+}
+
 uv() {
     if [[ ! -x .cache/uv/bin/uv ]]; then
         .venv/bin/python -m pip install --quiet --upgrade --target .cache/uv uv==0.13.15

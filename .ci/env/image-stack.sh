@@ -28,7 +28,7 @@ uv pip install --python "$venv" --constraints docker/constraints.txt --overrides
 # So does flash-linear-attention, which only a GPU run uses.
 uv pip install --python "$venv" --constraints docker/constraints.txt --no-deps --target "$venv/transformer-engine" \
     transformer-engine einops fla-core
-site=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')
+site=$(site_of "$venv")
 pwd >"$site/prime_megatron.pth"
 # Every rank of every test imports these. Compiling only what they use is much quicker than compiling everything.
 env -u PYTHONDONTWRITEBYTECODE "$venv/bin/python" -W ignore -c \

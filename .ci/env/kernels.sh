@@ -8,8 +8,6 @@ venv=.cache/kernels
 inputs=$(fingerprint .ci/env/kernels.sh .venv/pyvenv.cfg)
 is_ready "$venv" "$inputs" && exit
 
-site_of() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])'; }
-
 .venv/bin/python -m venv --clear --without-pip "$venv"
 uv pip install --python "$venv" --no-deps triton==3.7.1 fla-core==0.6.2 einops==0.8.2
 # TransformerEngine cannot be imported without CUDA, so it stays off the path; the tests load its Triton parts.

@@ -8,8 +8,6 @@ venv=.cache/openenv
 inputs=$(fingerprint .ci/env/openenv.sh constraints.txt .venv/pyvenv.cfg)
 is_ready "$venv" "$inputs" && exit
 
-site_of() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])'; }
-
 .venv/bin/python -m venv --clear --without-pip "$venv"
 uv pip install --python "$venv" --constraint constraints.txt openenv==0.10.0
 printf '%s\n' "$(site_of .venv)" "$PWD" >"$(site_of "$venv")/prime_megatron.pth"

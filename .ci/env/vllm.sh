@@ -11,12 +11,10 @@ apt_install g++ libnuma-dev
 inputs=$(fingerprint .ci/env/vllm.sh .ci/env/vllm_ops.py "$requirements" .venv/pyvenv.cfg)
 is_ready "$venv" "$inputs" && exit
 
-site_packages() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])'; }
-
 uv venv --clear --python .venv/bin/python "$venv"
 uv pip install --python "$venv" --no-deps --requirements "$requirements"
-site=$(site_packages "$venv")
-{ pwd && site_packages .venv; } >"$site/prime_megatron.pth"
+site=$(site_of "$venv")
+{ pwd && site_of .venv; } >"$site/prime_megatron.pth"
 
 version=$(sed -n 's/^vllm==//p' "$requirements")
 torch=$("$venv/bin/python" -c 'import importlib.metadata as m, sys; print(m.version("torch"), sys.version_info[:2])')
