@@ -96,14 +96,15 @@ def _embedded(job: Job) -> EngineMemory:
     rows, groups = round_up_coarsely(rows, row_step), round_up_coarsely(groups, group_step)
     prompt, response = (round_up_coarsely(n, length_step) for n in (data.max_prompt_length, data.max_response_length))
     tokens = rows * response + groups * prompt
-    cache = int(cache_bytes(replace(job, engine="embedded"), tokens, rows + groups))
+    embedded = replace(job, engine="embedded")
+    cache = int(cache_bytes(embedded, tokens, rows + groups))
 
     prefill_tokens = min(max(PREFILL_TOKENS, prompt), groups * prompt)
     if job.config.rollout.max_staleness or job.config.rollout.has_environment:  # begun responses are run again
         prefill_tokens = max(PREFILL_TOKENS, prompt + response)
     prefill = prefill_tokens * (4 * shape.hidden_size + 4 * _mlp_width(shape)) * size
     decode = rows * (shape.vocab_size * (size + 4) + 4 * shape.heads * (prompt + response) * size)
-    regrown_layer = tokens * 2 * shape.kv_heads * shape.head_size * size
+    regrown_layer = tokens * _token_bytes(embedded)
     return EngineMemory(weights, max(prefill, decode, regrown_layer), cache, tokens)
 
 
