@@ -128,13 +128,14 @@ def table(names: list[str]) -> None:
         responses = fmean(sum(series(each, "rollout/responses") + series(each, "rollout/completions")) for each in runs)
         tokens = fmean(sum(series(each, "rollout/tokens")) for each in runs)
         cells = [
-            *(name, percent(accuracies), f"{100 * gain.low:+.0f} to {100 * gain.high:+.0f}"),
-            *(
-                f"{responses:,.0f}",
-                f"{tokens:,.0f}",
-                f"{found['alignment']:.2f} against {found['outcome_alignment']:.2f}",
-            ),
-            *(found["verdict"] + ", biased" * found["shows_bias"], tuned.name),
+            name,
+            percent(accuracies),
+            f"{100 * gain.low:+.0f} to {100 * gain.high:+.0f}",
+            f"{responses:,.0f}",
+            f"{tokens:,.0f}",
+            f"{found['alignment']:.2f} against {found['outcome_alignment']:.2f}",
+            found["verdict"] + ", biased" * found["shows_bias"],
+            tuned.name,
         ]
         print(" | ".join(cells), flush=True)
 
