@@ -88,9 +88,8 @@ def test_unused_time_passes_on_and_all_parts_end_within_nine_minutes(tmp_path, m
     monkeypatch.setattr(gpu_check, "run_part", run_part)
     monkeypatch.setattr(gpu_check.time, "monotonic", lambda: now[0])
     gpu_check.check(gpu_check.PARTS, [], 60 * gpu_check.DEFAULT_MINUTES, tmp_path)
-    shares = [part.share for part in (gpu_check.MACHINE, *gpu_check.PARTS.values())]
-    machine, doctor, *others = (525 * share / sum(shares) for share in shares)
-    assert limits == pytest.approx([machine, doctor + machine - 5, *others]) and now[0] < 9 * 60
+    expected = [22.435897, 116.153846, 94.230769, 53.846154, 53.846154, 40.384615, 107.692308, 53.846154]
+    assert limits == pytest.approx(expected) and now[0] < 9 * 60
 
 
 def test_without_a_gpu_it_checks_nothing_and_fails(tmp_path):
